@@ -71,3 +71,16 @@ def test_the_busiest_rank_is_near_the_mean(ranks):
         sum(32 + padded(sizes, part) for part in share) for share in Splitter(ranks, 1024, 32).split(sizes)
     ]
     assert max(loads) < 1.05 * np.mean(loads)
+
+
+@pytest.mark.parametrize("budget", [500, 2000, 32_768])
+def test_a_step_of_thousands_is_split_whole_evenly_and_within_the_budget(budget):
+    draws = np.random.RandomState(0).lognormal([4.5, 3], 0.8, (2051, 2)).clip(1, [512, 64]).astype(int)
+    sizes = [Size(*lengths) for lengths in draws.tolist()]
+    shares = Splitter(64, budget, 32).split(sizes)
+    parts = [part for share in shares for part in share]
+    loads = [sum(32 + padded(sizes, part) for part in share) for share in shares]
+
+    assert sorted(i for part in parts for i in part) == list(range(len(sizes)))
+    assert all(len(part) == 1 or padded(sizes, part) <= budget for part in parts)
+    assert max(loads) < 1.1 * np.mean(loads)

@@ -1,7 +1,7 @@
 """Cuts a step into micro-batches and deals them to the ranks. Every rank computes the same split."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +9,8 @@ import numpy as np
 
 MicroBatch = list[int]
 """Positions within the step."""
+_PLACES_TO_CUT = 256
+"""Enough to group a large step's examples by length. Each rank's share is then cut exactly."""
 
 
 class Size(NamedTuple):
@@ -38,11 +40,14 @@ class Splitter:
         """Each rank's micro-batches, with the longest examples first. A rank may get none."""
         if sizes and sizes[0].unpadded:
             return self._split_unpadded(sizes)
-        table = np.array(sizes, dtype=np.float64).reshape(len(sizes), len(Size._fields))
-        groups = self._cut(table, np.arange(len(sizes)))
+        order = sorted(range(len(sizes)), key=lambda i: sizes[i][:2], reverse=True)
         if self.ranks == 1:
-            return [groups]
-        return [self._cut(table, np.array(share, dtype=int)) for share in self._deal(table, groups)]
+            return [self._cut(sizes, order)]
+        widest = max(1, _width(order, sizes))
+        stride = max(1, min(len(sizes) // _PLACES_TO_CUT, self.budget_tokens // widest))
+        shares = self._deal(sizes, self._cut(sizes, order, stride))
+        place = {position: number for number, position in enumerate(order)}
+        return [self._cut(sizes, sorted(share, key=place.__getitem__)) for share in shares]
 
     def _split_unpadded(self, sizes: Sequence[Size]) -> list[list[MicroBatch]]:
         tokens = [size.tokens + size.decoder_tokens for size in sizes]
@@ -61,18 +66,29 @@ class Splitter:
                 return alone + parts
             count += 1
 
-    def _cut(self, table: np.ndarray, positions: np.ndarray) -> list[MicroBatch]:
-        """The cheapest way to cut these examples, sorted by length, into runs within the budget."""
-        alone = table[positions, 4] > 0
-        runs, positions = [[int(position)] for position in positions[alone]], positions[~alone]
-        order = positions[np.lexsort((positions, -table[positions, 1], -table[positions, 0]))]
-        tokens, decoder_tokens = table[order, 0], table[order, 1]
+    def _cut(self, sizes: Sequence[Size], order: list[int], stride: int = 1) -> list[MicroBatch]:
+        """The cheapest way to cut these examples, the longest first, into runs within the budget.
+
+        It cuts only after every `stride` of them, and so many must fit.
+        """
+        runs, order = [[i] for i in order if sizes[i].alone], [i for i in order if not sizes[i].alone]
+        uncut = len(order) * _width(order, sizes)
+        padding = uncut - sum(sizes[i].tokens + sizes[i].decoder_tokens for i in order)
+        if order and uncut <= self.budget_tokens and padding <= self.fixed_cost:  # no cut could pay
+            runs.append(order)
+        else:
+            runs += self._search_cuts(sizes, order, stride)
+        return sorted(runs, key=lambda run: -sizes[run[0]].tokens)
+
+    def _search_cuts(self, sizes: Sequence[Size], order: list[int], stride: int) -> Iterator[MicroBatch]:
+        decoder_tokens = np.array([sizes[i].decoder_tokens for i in order])
         count = len(order)
-        cost_from = np.zeros(count + 1)
+        cost_from = np.append(np.full(count, np.inf), 0)
         next_cut = [count] * count
-        for start in reversed(range(count)):
-            most = min(count - start, max(1, int(self.budget_tokens // max(tokens[start], 1))))
-            widths = tokens[start] + np.maximum.accumulate(decoder_tokens[start : start + most])
+        for start in reversed(range(0, count, stride)):
+            tokens = sizes[order[start]].tokens
+            most = min(count - start, max(1, self.budget_tokens // max(tokens, 1)))
+            widths = tokens + np.maximum.accumulate(decoder_tokens[start : start + most])
             padded = np.arange(1, most + 1) * widths
             costs = padded + cost_from[start + 1 : start + most + 1]
             costs[1:][padded[1:] > self.budget_tokens] = np.inf
@@ -80,26 +96,26 @@ class Splitter:
             cost_from[start], next_cut[start] = costs[best] + self.fixed_cost, start + best + 1
         start = 0
         while start < count:
-            runs.append(order[start : next_cut[start]].tolist())
+            yield order[start : next_cut[start]]
             start = next_cut[start]
-        return sorted(runs, key=lambda run: -table[run[0], 0])
 
-    def _deal(self, table: np.ndarray, groups: list[MicroBatch]) -> list[list[int]]:
+    def _deal(self, sizes: Sequence[Size], groups: list[MicroBatch]) -> list[list[int]]:
         """Each rank's examples, found by bisecting on the load of the busiest rank."""
-        rows = table.tolist()
-        low, high = 0.0, self.fixed_cost * len(groups) + table[:, 3].sum() + 1
-        high += sum(len(group) * table[group, :2].max(axis=0).sum() for group in groups)
-        best = self._fill(rows, groups, high)
+        work = sum(size.tokens + size.decoder_tokens + size.surcharge for size in sizes)
+        low = self.fixed_cost + work / self.ranks
+        margin = low / 16 + 1
+        while not (best := self._fill(sizes, groups, low + margin)):
+            low, margin = low + margin, 2 * margin
+        high = low + margin
         while high - low > max(0.002 * high, 0.5):
             middle = (low + high) / 2
-            if shares := self._fill(rows, groups, middle):
+            if shares := self._fill(sizes, groups, middle):
                 best, high = shares, middle
             else:
                 low = middle
-        assert best is not None
         return best
 
-    def _fill(self, rows: list[list[float]], groups: list[MicroBatch], load: float) -> list[list[int]] | None:
+    def _fill(self, sizes: Sequence[Size], groups: list[MicroBatch], load: float) -> list[list[int]] | None:
         """Fill one rank after another up to `load`, longest first; None if examples are left over."""
         waiting = [group[::-1] for group in groups]
         shares = []
@@ -107,20 +123,30 @@ class Splitter:
             share: list[int] = []
             room = load
             for group in waiting:
-                width = rows[group[-1]][0]
-                taken, decoder_width, surcharges, spent = 0, 0.0, 0.0, 0.0
+                if room < self.fixed_cost:
+                    break
+                width = sizes[group[-1]].tokens
+                taken, decoder_width, surcharges, spent = 0, 0, 0.0, 0.0
                 while group:
-                    _, decoder_tokens, _, surcharge, *_ = rows[group[-1]]
-                    decoder_width = max(decoder_width, decoder_tokens)
-                    cost = self.fixed_cost + (taken + 1) * (width + decoder_width) + surcharges + surcharge
+                    size = sizes[group[-1]]
+                    if size.decoder_tokens > decoder_width:
+                        decoder_width = size.decoder_tokens
+                    surcharges += size.surcharge
+                    cost = self.fixed_cost + (taken + 1) * (width + decoder_width) + surcharges
                     if cost > room:
                         break
                     share.append(group.pop())
-                    taken, surcharges, spent = taken + 1, surcharges + surcharge, cost
+                    taken, spent = taken + 1, cost
                 room -= spent
-            waiting = [group for group in waiting if group]
+            waiting = list(filter(None, waiting))
             shares.append(share)
         return None if waiting else shares
+
+
+def _width(part: MicroBatch, sizes: Sequence[Size]) -> int:
+    """What each of its examples is padded to."""
+    inputs = max((sizes[i].tokens for i in part), default=0)
+    return inputs + max((sizes[i].decoder_tokens for i in part), default=0)
 
 
 def _spread(positions: list[int], weights: Sequence[float], count: int) -> list[list[int]]:
@@ -137,8 +163,7 @@ def _spread(positions: list[int], weights: Sequence[float], count: int) -> list[
 def padded_tokens(part: MicroBatch, sizes: Sequence[Size]) -> int:
     if sizes[part[0]].unpadded:
         return sum(sizes[i].tokens + sizes[i].decoder_tokens for i in part)
-    width = max(sizes[i].tokens for i in part) + max(sizes[i].decoder_tokens for i in part)
-    return max(1, len(part) * width)
+    return max(1, len(part) * _width(part, sizes))
 
 
 def in_rounds(shares: list[list[MicroBatch]], sizes: Sequence[Size]) -> list[list[MicroBatch]]:
