@@ -10,6 +10,7 @@ import click
 from abreast.closed_output import discard_closed_output
 from abreast.errors import AbreastError, did_you_mean, printable
 from abreast.redaction import redact
+from abreast.version import VERSION
 
 _COMMANDS = [
     "train",
@@ -43,7 +44,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
-@click.version_option(package_name="abreast", message="%(package)s %(version)s")
+@click.version_option(VERSION, message="abreast %(version)s")
 def abreast() -> None:
     """Train Hugging Face models on every device you have, with the result you would get on one."""
 

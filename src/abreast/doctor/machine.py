@@ -21,21 +21,25 @@ from abreast.cluster.precision import choose_precision
 from abreast.data.cache import cache_folder
 from abreast.doctor.results import CheckResult, Status, size
 from abreast.errors import UsageError
+from abreast.version import VERSION
 
 _AMPLE_SHARED_BYTES = 2**30
 _LEAST_DISK_BYTES = 2**28
 _AMPLE_DISK_BYTES = 10 * 2**30
-_SHOWN = ("abreast", "torch", "transformers", "accelerate", "deepspeed", "peft", "bitsandbytes")
+_SHOWN = ("torch", "transformers", "accelerate", "deepspeed", "peft", "bitsandbytes")
 
 
 def versions() -> str:
-    found = {"Python": platform.python_version(), **{name: installed(name) for name in _SHOWN}}
-    return ", ".join(f"{name} {version}" for name, version in (found | gpu_libraries()).items() if version)
+    found = {"Python": platform.python_version(), "abreast": VERSION}
+    found |= {name: version for name in _SHOWN if (version := installed(name))}
+    return ", ".join(f"{name} {version}" for name, version in (found | gpu_libraries()).items())
 
 
 def check_software() -> Iterator[CheckResult]:
     yield CheckResult("versions", versions())
-    for needed in map(Requirement, metadata.requires("abreast") or []):
+    # A checkout that is only on PYTHONPATH has no list of requirements.
+    requirements = metadata.requires("abreast") if installed("abreast") else None
+    for needed in map(Requirement, requirements or []):
         version = installed(needed.name)
         is_needed = not needed.marker or needed.marker.evaluate({"extra": ""})
         if is_needed and not (version and needed.specifier.contains(version, prereleases=True)):

@@ -11,6 +11,7 @@ from abreast.planner.hardware import Hardware, whole_host
 from abreast.run.identity import identify_model
 from abreast.training.inference import InferenceJob
 from abreast.training.job import Job
+from abreast.version import VERSION
 
 # These options may differ between nodes. Models and data are compared by checksum, not by path.
 _NODE_LOCAL_OPTIONS = {
@@ -33,7 +34,8 @@ def common_hardware(hardware: Hardware, nodes: Nodes) -> Hardware:
 
 def require_same_job(job: Job, record: dict[str, Any], nodes: Nodes) -> None:
     if nodes.count > 1:
-        versions = {f"{name}'s version": version(name) for name in ("abreast", "torch", "transformers")}
+        versions = {f"{name}'s version": version(name) for name in ("torch", "transformers")}
+        versions["abreast's version"] = VERSION
         settings = job.settings.model_dump(mode="json", exclude=_NODE_LOCAL_OPTIONS)
         data = {f"{split} data": record["outputs"].get(split) for split in ("validation", "test")}
         _require_same(nodes, versions | settings | record["identity"] | data)

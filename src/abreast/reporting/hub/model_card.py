@@ -14,6 +14,7 @@ from abreast.options.settings import MathematicsOptions
 from abreast.reporting.hub.loading_code import loading_code
 from abreast.reporting.hub.model_files import holds_adapter
 from abreast.reporting.sanitize import public_settings
+from abreast.version import VERSION
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _PIPELINE_TAGS = {
@@ -49,7 +50,7 @@ def model_card(
     examples = f"{facts['examples']['train']:,} examples" + (f" of `{data}`" if data else "")
     scores = {name: value for name, value in summary.items() if name.startswith(("eval_", "test_"))}
     kind = "LoRA adapter" if is_adapter else "model"
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("abreast", "transformers", "torch"))
+    libraries = f"abreast {VERSION}, transformers {version('transformers')}, torch {version('torch')}"
     sections = [
         f"---\n{yaml.safe_dump({name: value for name, value in metadata.items() if value})}---",
         f"# {repo_id.rpartition('/')[2]}",

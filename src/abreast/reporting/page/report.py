@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from abreast.reporting.page.formatting import duration, number, size
 from abreast.reporting.page.view import RunView, latest_per_step, metric_label
 from abreast.reporting.preview_text import shortened
 from abreast.reporting.sanitize import public_text
+from abreast.version import VERSION
 
 
 def write_report(
@@ -41,7 +41,7 @@ def write_report(
         plan=plan,
         shortened=shortened,
         written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
-        version=version("abreast"),
+        version=VERSION,
     )
     write_whole(output_dir / "report.html", page)
     return output_dir / "report.html"
