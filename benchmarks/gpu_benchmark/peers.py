@@ -22,12 +22,14 @@ class Peer:
         """Whether a complete comparison on this workload needs the peer."""
         # The flattening collator serves causal models only, and Liger has no kernels for the other two.
         is_causal = workload.task == "causal-lm"
+        if self.grouped and self.liger:
+            return is_causal and not machine.flash_attention
         if self.grouped and self.compiled:  # compiling is too slow to do for both kinds of batch
             return not (is_causal and machine.flash_attention)
         return is_causal or not self.padding_free
 
     def reason_to_skip(self, machine: Machine) -> str | None:
-        if not machine.is_gpu and (self.padding_free or self.compiled):
+        if not machine.is_gpu and (self.padding_free or self.compiled or self.liger):
             return "it needs a GPU"
         if self.padding_free and not machine.has_bf16:
             return f"the {machine.device} has no flash attention"
@@ -44,6 +46,7 @@ class Peer:
 _ALL = [
     Peer("padding-free+liger", padding_free=True, liger=True),
     Peer("padding-free", padding_free=True),
+    Peer("grouped+liger", grouped=True, liger=True),
     Peer("grouped", grouped=True),
     Peer("default"),
     Peer("padding-free+compile", padding_free=True, compiled=True),

@@ -17,7 +17,6 @@ from abreast.fast_paths import (
     chunked_loss,
     cpu_attention,
     fused_norms,
-    gpu_attention,
     in_place_gradients,
     varlen_attention,
 )
@@ -430,38 +429,13 @@ def test_the_gpus_kernels_take_our_arguments_in_both_directions(has_flash, windo
         torch.empty(1, *shape, 8, device="meta").bfloat16().requires_grad_() for shape in ((9, 4), (12, 2))
     )
     bounds = [SequenceBounds.of(lengths, "meta") for lengths in ([5, 4], [9, 3])]
-    options = AttentionOptions(dropout=0.1, scale=1.0, window=window)
+    options = AttentionOptions(dropout=0.1 * has_flash, scale=1.0, window=window)
     with mock.patch.object(varlen_attention, "compute_dtype", return_value=torch.bfloat16):
         states = varlen_attention.varlen_attention([query, key, key], *bounds, None, options, has_flash)
     states.sum().backward()
     kernel = states.grad_fn.next_functions[0][0] if has_flash else states.grad_fn
     assert ("FlashAttention" if has_flash else "EfficientAttention") in type(kernel).__name__
     assert (states.shape, key.grad.shape) == (query.shape, key.shape)
-
-
-@pytest.mark.parametrize("is_replayed", [False, True])
-@pytest.mark.parametrize("causal", [False, True])
-def test_the_gpus_padded_groups_attend_as_each_sequence_does_alone(causal, is_replayed):
-    lengths, options = [9, 8, 5, 1, 1, 2, 7, 7], AttentionOptions(scale=1.0)
-    bounds = SequenceBounds.of(lengths)
-    if is_replayed:
-        bounds = SequenceBounds.of([*lengths[:-1], 0, 0, 7])._replace(lengths=None)
-    inputs = [torch.randn(1, 40, 2, 4, requires_grad=True) for _ in range(3)]
-    table = torch.randn(1, 2, 9, 9, requires_grad=True)
-    bias = table + torch.full((9, 9), -torch.inf).triu(1) if causal else table
-    results = [
-        [states, *torch.autograd.grad(states.square().sum(), [*inputs, table], retain_graph=True)]
-        for states in (
-            gpu_attention.attend_in_padded_groups(inputs, bounds, bias, options),
-            cpu_attention.attend_by_length(inputs, lengths, lengths, bias, options),
-        )
-    ]
-    torch.testing.assert_close(*results)
-    assert list(gpu_attention._groups(lengths)) == [(0, 3), (3, 6), (6, 8)]
-
-    poisoned = [tensor.detach().index_fill(1, torch.arange(22, 23), torch.nan) for tensor in inputs]
-    states = gpu_attention.attend_in_padded_groups(poisoned, bounds, bias, options)
-    assert states[0].isnan().flatten(1).any(1).nonzero().flatten().tolist() == [22]
 
 
 IN_PLACE = "in_place_gradients", "in_place_embeddings"

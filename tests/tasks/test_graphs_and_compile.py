@@ -16,7 +16,7 @@ from abreast.cluster.devices import DeviceKind, autocast
 from abreast.fast_paths import choose, cpu_attention, rehearsal, varlen_attention
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.buckets import Buckets, shape_of
-from abreast.fast_paths.host_reads import ForbidHostReads
+from abreast.fast_paths.host_reads import forbid_host_reads
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.fast_paths.remaining_run import RemainingRun
 from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds
@@ -81,7 +81,7 @@ def test_an_epoch_of_dolly_takes_few_shapes_and_little_filler(job, shared, ranks
     assert np.mean([tuple(shape) in buckets.shapes for shape in filled]) > 0.98
     assert 1 - real[:, 0].sum() / filled[:, 0].sum() < 0.08
     assert (
-        1 - (real @ [1, 0, task.target_cost]).sum() / (filled @ [1, 0, task.target_cost]).sum()
+        1 - (real @ [1, 0, task.target_cost, 0]).sum() / (filled @ [1, 0, task.target_cost, 0]).sum()
         < most_wasted_work
     )
 
@@ -105,12 +105,14 @@ def test_the_captured_pass_reads_no_value_with_a_gpus_kernels(job, monkeypatch, 
     task, examples = prepared.task.using(paths), Examples(prepared.stores["train"], 0)
     batch = task.collate([examples[index] for index in range(5)])
     batch = torch.utils._pytree.tree_map_only(
-        torch.Tensor, lambda t: t.to("meta"), Buckets.fit([batch], 0).fill(batch)
+        torch.Tensor,
+        lambda t: t.to("meta"),
+        Buckets.fit([batch], 0, paths.decisions["unpadded"].uses_grid).fill(batch),
     )
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda device=None: False)  # meta has no autocast
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
 
-    with paths.applied(model, GradientAccumulator(lambda weight: None)), ForbidHostReads():
+    with paths.applied(model, GradientAccumulator(lambda weight: None)), forbid_host_reads(CPU):
         loss, count = task.training_loss(model, batch)
         loss.backward()
     assert count.is_meta
@@ -121,7 +123,7 @@ def test_the_captured_pass_reads_no_value_with_a_gpus_kernels(job, monkeypatch, 
     "read", [torch.Tensor.item, torch.nonzero, lambda x: x[x > 0], lambda x: x.to("meta")]
 )
 def test_a_read_on_the_host_is_seen(read):
-    with pytest.raises(Mismatch, match="the host reads a value"), ForbidHostReads():
+    with pytest.raises(Mismatch, match="the host reads a value"), forbid_host_reads(CPU):
         read(torch.ones(1))
 
 
@@ -240,7 +242,7 @@ def test_graphs_keep_fp16s_loss_scale_dropout_and_the_redo_after_out_of_memory(m
 
             def replay_or_fail(recorder):
                 calls.append(replay(recorder))
-                if len(calls) == 8:  # the trial takes four
+                if len(calls) == 7:  # the trial takes three
                     raise torch.OutOfMemoryError("CUDA out of memory")
 
             graphs._Recorder.replay = replay_or_fail

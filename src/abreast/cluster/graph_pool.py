@@ -27,7 +27,16 @@ class GraphPool:
             finally:
                 current.wait_stream(self._stream)
             # NCCL's watchdog and the checkpoint writer go on calling CUDA from threads of their own.
-            with torch.cuda.graph(graph, self._handle, self._stream, capture_error_mode="thread_local"):
-                function()
+            try:
+                with torch.cuda.graph(graph, self._handle, self._stream, capture_error_mode="thread_local"):
+                    function()
+            except Exception:
+                self._leave_capture_mode()
+                raise
         current.wait_stream(self._stream)
         return graph.replay
+
+    def _leave_capture_mode(self) -> None:
+        """After a capture that failed, torch's generator refuses every draw until another one succeeds."""
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), None, self._stream, capture_error_mode="thread_local"):
+            torch.zeros(1, device=self.device)

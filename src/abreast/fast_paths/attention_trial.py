@@ -30,7 +30,7 @@ def verify_kernel(trial: Trial, attend: Callable[..., torch.Tensor], call: Atten
     shapes = [(1, count, *shape) for count, shape in zip(tokens, call.head_shapes, strict=True)]
     if call.has_bias:
         shapes.append((1, shapes[0][2], bounds.longest, bounds.longest))
-    dtype = DTYPES[trial.setup.precision]
+    dtype = DTYPES[trial.setup.compute_precision]
     leaves = [torch.randn(shape, device=trial.device, dtype=dtype, requires_grad=True) for shape in shapes]
     arguments = leaves[:3], bounds, key_bounds, leaves[3] if call.has_bias else None
     options = call.options._replace(dropout=0.0, scale=0.1, window=call.options.window and _WINDOW)

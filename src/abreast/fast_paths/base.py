@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
+import torch
 from torch import nn
 
-from abreast.cluster.devices import DeviceKind
+from abreast.cluster.devices import DTYPES, DeviceKind
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.remaining_run import RemainingRun
 from abreast.options import Precision
@@ -34,6 +35,19 @@ class Setup:
     """Whether the model or the loss is the user's own, and so may do anything in a pass."""
     remaining: RemainingRun | None = None
     """Only the workers of a task know it."""
+
+    @property
+    def compute_precision(self) -> Precision:
+        """The type of the matrix products. Without autocast it is the weights', which may have 16 bits."""
+        if self.precision != "fp32":
+            return self.precision
+        dtype = next((each.dtype for each in self.model.parameters() if each.is_floating_point()), None)
+        return next((name for name, each in DTYPES.items() if each == dtype), "fp32")
+
+    @property
+    def gathered_dtype(self) -> torch.dtype | None:
+        """The type to which FSDP casts every weight, if it does."""
+        return DTYPES[self.precision] if self.layout.strategy == "fsdp" and self.precision != "fp32" else None
 
     @property
     def keeps_casts(self) -> bool:
@@ -109,6 +123,9 @@ class FastPaths:
     def applied(self, model: nn.Module, accumulator: GradientAccumulator | None = None) -> Iterator[None]:
         """Apply every path in use. Enclose the backward pass too: checkpointed blocks run again in it."""
         with ExitStack() as stack:
+            # An H100 prefers cuDNN's attention, which takes 125 ms to prepare for each new shape of a batch.
+            stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+            torch.backends.cuda.enable_cudnn_sdp(False)
             for path in self.decisions.values():
                 if isinstance(path, FastPath):
                     stack.enter_context(path.applied(model, accumulator))

@@ -14,11 +14,14 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from abreast.fast_paths.attention_grid import GridPacking, grid_width
 from abreast.fast_paths.sequence_bounds import SequenceBounds
 
 MOST_SHAPES = 24
 _ALIGNMENT = 8
 """Matrix kernels are fastest on multiples of this."""
+_GRID_SLOT_COST = 0.1
+"""The work of attention for one slot of a grid, in tokens."""
 _DECODER_FIELDS = ("decoder_input_ids", "decoder_row_positions", "labels")
 
 
@@ -26,12 +29,15 @@ class Shape(NamedTuple):
     tokens: int
     decoder_tokens: int
     targets: int
+    grid_rows: int
 
 
 def shape_of(batch: Any) -> Shape:
     decoder_ids = batch.inputs.get("decoder_input_ids")
     decoder_tokens = 0 if decoder_ids is None else decoder_ids.shape[1]
-    return Shape(batch.inputs["input_ids"].shape[1], decoder_tokens, len(batch.targets))
+    grid = batch.inputs["bounds"].grid
+    rows = 0 if grid is None else len(grid.owners)
+    return Shape(batch.inputs["input_ids"].shape[1], decoder_tokens, len(batch.targets), rows)
 
 
 @dataclass(frozen=True)
@@ -42,21 +48,26 @@ class Buckets:
     """How many sequences the bounds of every shape hold. Those that are not needed are empty."""
     longest: int
     decoder_longest: int
+    grid_widths: tuple[int, ...]
+    """Empty where attention needs no grid."""
 
     @classmethod
-    def fit(cls, batches: Sequence[Any], target_cost: float) -> "Buckets":
+    def fit(cls, batches: Sequence[Any], target_cost: float, uses_grid: bool = False) -> "Buckets":
         """Choose the shapes that waste least work on batches like these. A target costs so many tokens."""
         rows = [_bounds_of(batch) for batch in batches]
         longest, *decoder = (max(each.longest for each in side) for side in zip(*rows, strict=True))
         needed = np.array([shape_of(batch) for batch in batches])
         # A row keeps room for dummies, and there is a target to fill even where all are missing.
-        needed = np.maximum(needed + (needed > 0) * [1, 1, 0], [0, 0, 1])
+        needed = np.maximum(needed + (needed > 0) * [1, 1, 0, 0], [0, 0, 1, 0])
         needed = -(-needed // _ALIGNMENT) * _ALIGNMENT
-        costs = np.array([1, 1, max(target_cost, 1e-3)])
+        widths = tuple(map(grid_width, [longest, *decoder])) if uses_grid else ()
+        if uses_grid:
+            needed[:, 3] = [_grid_packing(row, widths).rows for row in rows]
+        costs = np.array([1, 1, max(target_cost, 1e-3), _GRID_SLOT_COST * sum(widths)])
         shapes = sorted({Shape(*cell.max(0).tolist()) for cell in _cells(needed, costs)}, key=costs.dot)
         dummies = -(-int(needed[:, 0].max()) // longest)
         sequences = max(len(row[0].host_lengths()) for row in rows) + dummies
-        return cls(tuple(shapes), sequences, longest, decoder[0] if decoder else 0)
+        return cls(tuple(shapes), sequences, longest, decoder[0] if decoder else 0, widths)
 
     def fill(self, batch: Any, *, largest: bool = False) -> Any:
         """Return the batch in the cheapest shape that holds it, or as it is if none does."""
@@ -64,17 +75,22 @@ class Buckets:
         limits = self.longest, self.decoder_longest
         if any(row.longest > limit for row, limit in zip(rows, limits, strict=False)):
             return batch
+        packing = _grid_packing(rows, self.grid_widths) if self.grid_widths else None
         for shape in reversed(self.shapes) if largest else self.shapes:
+            if packing and packing.rows > shape.grid_rows:
+                continue
             fillers = [shape[side] - own[side] for side in range(len(rows))]
             # An encoder and its decoder have equally many dummies, none of them empty or too long.
             dummies = max(-(-filler // limit) for filler, limit in zip(fillers, limits, strict=False))
             empty = self.sequences - dummies - len(rows[0].host_lengths())
             if shape.targets >= own.targets and empty >= 0 and 0 < dummies <= min(fillers):
                 lengths = [[0] * empty + _even_parts(filler, dummies) for filler in fillers]
-                return self._filled(batch, shape, lengths)
+                return self._filled(batch, shape, lengths, packing)
         return batch
 
-    def _filled(self, batch: Any, shape: Shape, dummy_lengths: list[list[int]]) -> Any:
+    def _filled(
+        self, batch: Any, shape: Shape, dummy_lengths: list[list[int]], packing: GridPacking | None
+    ) -> Any:
         inputs = dict(batch.inputs)
         for name, value in inputs.items():
             if torch.is_tensor(value) and value.ndim == 2:
@@ -82,9 +98,10 @@ class Buckets:
                 filler = (shape.decoder_tokens if is_decoders else shape.tokens) - value.shape[1]
                 inputs[name] = pad(value, (0, filler), value=-100 if name == "labels" else 0)
         sides = ("bounds", self.longest), ("decoder_bounds", self.decoder_longest)
-        for (name, longest), dummies in zip(sides, dummy_lengths, strict=False):
+        for side, ((name, longest), dummies) in enumerate(zip(sides, dummy_lengths, strict=False)):
+            grid = packing.grid(side, shape.grid_rows, sum(dummies)) if packing else None
             ends = SequenceBounds.of(inputs[name].lengths + dummies).cu_seqlens
-            inputs[name] = inputs[name]._replace(cu_seqlens=ends, longest=longest, lengths=None)
+            inputs[name] = inputs[name]._replace(cu_seqlens=ends, longest=longest, lengths=None, grid=grid)
         # The filler's targets lie on the last dummy: a token or, for a label of a whole example, a sequence.
         missing, is_per_token = (0, shape.targets - len(batch.targets)), "labels" in inputs
         last = (shape.decoder_tokens or shape.tokens) if is_per_token else self.sequences
@@ -102,6 +119,11 @@ class Buckets:
 
 def _bounds_of(batch: Any) -> list[SequenceBounds]:
     return [batch.inputs[name] for name in ("bounds", "decoder_bounds") if name in batch.inputs]
+
+
+def _grid_packing(sides: list[SequenceBounds], widths: tuple[int, ...]) -> GridPacking:
+    """Pack the real sequences, and one more token, whose slot all the dummies share."""
+    return GridPacking.of([[*each.host_lengths(), 1] for each in sides], widths)
 
 
 def _even_parts(total: int, count: int) -> list[int]:

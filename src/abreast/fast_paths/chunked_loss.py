@@ -52,8 +52,9 @@ class ChunkedLoss(FastPath):
         return path
 
     def _verify_kernel(self, trial: Trial) -> None:
-        layer = nn.Linear(32, 64, device=trial.device)
-        states = torch.randn(40, 32, device=trial.device, requires_grad=True)
+        dtype = trial.setup.gathered_dtype or trial.setup.model.get_output_embeddings().weight.dtype
+        layer = nn.Linear(32, 64, device=trial.device, dtype=dtype)
+        states = torch.randn(40, 32, device=trial.device, dtype=dtype, requires_grad=True)
         targets = torch.randint(64, (40,), device=trial.device)
 
         def plain() -> torch.Tensor:

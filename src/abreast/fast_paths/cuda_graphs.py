@@ -7,11 +7,11 @@ import torch
 
 from abreast.cluster.graph_pool import GraphPool
 from abreast.fast_paths.base import FastPath, FastPaths, Setup
-from abreast.fast_paths.buckets import Buckets
+from abreast.fast_paths.buckets import Buckets, shape_of
 from abreast.fast_paths.chunked_loss import ChunkedLoss
 from abreast.fast_paths.compiled import Compiled
 from abreast.fast_paths.graph_runner import GraphRunner
-from abreast.fast_paths.host_reads import ForbidHostReads
+from abreast.fast_paths.host_reads import forbid_host_reads
 from abreast.fast_paths.rehearsal import Rehearsal
 from abreast.fast_paths.trial import Trial
 from abreast.fast_paths.unpadded import Unpadded
@@ -66,9 +66,16 @@ class CudaGraphs(FastPath):
         task, remaining = trial.task.using(earlier), trial.setup.remaining
         assert remaining is not None
         batches = [task.collate(each) for each in remaining.micro_batches(task, _SAMPLED_MICRO_BATCHES)]
-        buckets = Buckets.fit(batches, task.target_cost)
+        unpadded = earlier.get(Unpadded)
+        assert unpadded is not None
+        buckets = Buckets.fit(batches, task.target_cost, unpadded.uses_grid)
         path, rehearsal = replace(self, buckets=buckets), Rehearsal(trial)
-        first, *others = (batch for batch in batches if buckets.fill(batch) is not batch)
+        first = next(batch for batch in batches if buckets.fill(batch) is not batch)
+        by_tokens = sorted(batches, key=shape_of)
+        smallest, largest = (
+            next(batch for batch in order if buckets.fill(batch) is not batch)
+            for order in (by_tokens, reversed(by_tokens))
+        )
         _require_harmless_filler(rehearsal, earlier, first, buckets.fill(first))
         runner = path.runner(
             rehearsal.model, task.training_loss, earlier, trial.setup.precision, trial.device
@@ -80,8 +87,8 @@ class CudaGraphs(FastPath):
             assert outcome is not None
             return outcome[0][0]
 
-        # Several batches, since a value that was wrongly fixed at the capture is right for the first.
-        for batch in [first, *others[:3]]:
+        # A kernel may refuse an extreme shape, and a value that the capture wrongly fixed suits one batch.
+        for batch in (first, smallest, largest):
             plain = rehearsal.training_pass(earlier, buckets.fill(batch))
             rehearsal.require_same_gradients(lambda: replay(batch), plain)  # noqa: B023 (called at once)
         if task.settings.cuda_graphs == "auto":
@@ -104,5 +111,5 @@ def _require_harmless_filler(rehearsal: Rehearsal, paths: FastPaths, batch: Any,
     rehearsal.model.eval()  # a longer row would get other dropout masks
     rehearsal.require_same_gradients(fast, plain)
     rehearsal.model.train()
-    with ForbidHostReads():
+    with forbid_host_reads(rehearsal.device):
         fast()

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -30,18 +31,17 @@ class FusedNorms(FastPath):
         return None if _rms_norms(setup.model) else "the model has no plain RMS norm of transformers'"
 
     def verify(self, trial: Trial, earlier: FastPaths) -> Self:
-        # The weights are fp32, or in the precision of training where they are frozen or sharded.
-        for width in {len(layer.weight) for layer in _rms_norms(trial.setup.model)}:
-            for dtype in {torch.float32, DTYPES[trial.setup.precision]}:
-                leaves = [
-                    torch.randn(shape, device=trial.device, dtype=dtype, requires_grad=True)
-                    for shape in ((2, 5, width), (width,))
-                ]
-                fast, plain = (
-                    functools.partial(each, leaves[0], leaves[1], 1e-6)
-                    for each in (rms_norm, _plain_rms_norm)
-                )
-                trial.require_same_kernel(fast, plain, leaves)
+        weights = [layer.weight for layer in _rms_norms(trial.setup.model)]
+        dtypes = {DTYPES[trial.setup.compute_precision], *(each.dtype for each in weights)}
+        for width, dtype in itertools.product({len(each) for each in weights}, dtypes):
+            leaves = [
+                torch.randn(shape, device=trial.device, dtype=dtype, requires_grad=True)
+                for shape in ((2, 5, width), (width,))
+            ]
+            fast, plain = (
+                functools.partial(each, leaves[0], leaves[1], 1e-6) for each in (rms_norm, _plain_rms_norm)
+            )
+            trial.require_same_kernel(fast, plain, leaves)
         return self
 
     @contextmanager

@@ -1,6 +1,8 @@
 """Finds the operations for which the host would wait for the device. A CUDA graph cannot hold any."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,8 +16,22 @@ _INDEXING = {_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.defau
 _COPYING = {_aten._to_copy.default, _aten.copy_.default}
 
 
-class ForbidHostReads(TorchDispatchMode):
-    """Raises `Mismatch` at an operation that reads a value on the host, or moves a tensor to or from it."""
+@contextmanager
+def forbid_host_reads(device: torch.device) -> Iterator[None]:
+    """Raise `Mismatch` at an operation that reads a value on the host, or moves a tensor to or from it."""
+    with ExitStack() as stack:
+        # Only CUDA knows of a read inside a kernel, such as `_grouped_mm`'s of its offsets on most cards.
+        if device.type == "cuda":
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+            stack.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+            torch.cuda.set_sync_debug_mode("error")
+        stack.enter_context(_HostReadGuard())
+        yield
+
+
+class _HostReadGuard(TorchDispatchMode):
+    """Judges each operator by its tags and arguments, which works on any device."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,6 +52,10 @@ class ForbidHostReads(TorchDispatchMode):
             waits = other.type != args[0].device.type
         else:
             waits = bool(_NEED_DATA.intersection(func.tags))
-        if waits:
-            raise Mismatch(f"a pass in which the host reads a value, in {func}")
-        return func(*args, **kwargs)
+        if not waits:
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError as error:
+                if "synchronizing CUDA operation" not in str(error):
+                    raise
+        raise Mismatch(f"a pass in which the host reads a value, in {func}")

@@ -85,7 +85,7 @@ class PerExampleDropout(FastPath):
     def added_to(self, earlier: FastPaths) -> FastPaths:
         if unpadded := earlier.get(Unpadded):
             attend = functools.partial(self.mode.varlen_attention, unpadded.attend or varlen_attention)
-            earlier = earlier.using(replace(unpadded, attend=attend))
+            earlier = earlier.using(replace(unpadded, attend=attend, uses_grid=False))
         return earlier.using(self)
 
     @contextmanager

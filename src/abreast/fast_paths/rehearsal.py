@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from abreast.cluster.devices import DTYPES, autocast, seeded, to_device
+from abreast.cluster.devices import autocast, seeded, to_device
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.base import FastPaths
 from abreast.fast_paths.random_model import with_random_matrices
@@ -25,8 +25,7 @@ class Rehearsal:
 
     def __init__(self, trial: Trial) -> None:
         self.setup, self.device = trial.setup, trial.device
-        dtype = DTYPES[self.setup.precision] if self.setup.layout.strategy == "fsdp" else None
-        self.model = with_random_matrices(self.setup.model, self.device, dtype).train()
+        self.model = with_random_matrices(self.setup.model, self.device, self.setup.gathered_dtype).train()
         if self.setup.layout.activation_checkpointing:
             checkpoint_activations(self.model)
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
@@ -61,7 +60,7 @@ class Rehearsal:
 
     def require_same_gradients(self, fast: Pass, plain: Pass) -> None:
         (fast_loss, fast_gradients), (loss, gradients) = self._outcome(fast), self._outcome(plain)
-        exact = self.setup.precision == "fp32"
+        exact = self.setup.compute_precision == "fp32"
         require_close(fast_loss + 1, loss + 1, "a loss", exact=exact)  # a loss near 0 has no relative error
         for ours, theirs in zip(fast_gradients, gradients, strict=True):
             require_close(ours, theirs, "gradients", exact=exact, slack=GRADIENT_SLACK)

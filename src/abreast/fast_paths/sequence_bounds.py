@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from abreast.cluster.devices import to_device
+from abreast.fast_paths.attention_grid import Grid, GridPacking, grid_width
 from abreast.parallel.context import RowShare
 
 
@@ -20,6 +22,8 @@ class SequenceBounds(NamedTuple):
     after_attention: Callable[[], None] | None = None
     share: RowShare | None = None
     """Under context parallelism, this rank's part. The other fields still describe the whole row."""
+    grid: Grid | None = None
+    """The same sequences packed into a rectangle, where a GPU's attention needs a mask."""
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device | None = None) -> "SequenceBounds":
@@ -30,6 +34,15 @@ class SequenceBounds(NamedTuple):
         """Return `lengths`, for code that never sees a replayed batch."""
         assert self.lengths is not None
         return self.lengths
+
+
+def with_grids(sides: Sequence[SequenceBounds]) -> list[SequenceBounds]:
+    """Give grids to the bounds of a batch: a model's, or an encoder's and its decoder's."""
+    if sides[0].grid is not None:
+        return list(sides)
+    lengths, widths = [each.host_lengths() for each in sides], [grid_width(each.longest) for each in sides]
+    packing, device = GridPacking.of(lengths, widths), sides[0].cu_seqlens.device
+    return [each._replace(grid=to_device(packing.grid(side), device)) for side, each in enumerate(sides)]
 
 
 class AttentionOptions(NamedTuple):

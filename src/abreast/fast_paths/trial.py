@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from abreast.cluster.devices import DTYPES, autocast, to_device
+from abreast.cluster.devices import autocast, to_device
 from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.random_model import with_random_matrices
 
@@ -35,6 +35,7 @@ def require_close(
 class Trial:
     def __init__(self, setup: Setup, device: torch.device) -> None:
         self.setup, self.task, self.device = setup, setup.task, device
+        self.trains_in_fp32 = setup.compute_precision == "fp32"
 
     @functools.cached_property
     def _fp32_model(self) -> Any:
@@ -51,18 +52,17 @@ class Trial:
         In 16 bits its weights are random: a trained model can magnify rounding errors on made-up text so
         much that two right kernels seem to disagree.
         """
-        if self.setup.precision == "fp32":
+        if self.trains_in_fp32:
             return self._fp32_model
-        dtype = DTYPES[self.setup.precision] if self.setup.layout.strategy == "fsdp" else None
-        return with_random_matrices(self.setup.model, self.device, dtype)
+        return with_random_matrices(self.setup.model, self.device, self.setup.gathered_dtype)
 
     @functools.cached_property
     def is_exact(self) -> bool:
         """Whether the model runs in fp32, where even a small fault shows. Some kernels need 16 bits."""
-        if self.setup.precision == "fp32":
+        if self.trains_in_fp32:
             return True
         try:
-            with torch.no_grad():
+            with torch.no_grad(), FastPaths().applied(self._fp32_model):
                 self._fp32_model.eval()(**self.batch(FastPaths(), [self.task.sample(5)]).inputs)
         except (RuntimeError, ValueError, AssertionError):
             return False
@@ -104,16 +104,23 @@ class Trial:
         (fast_loss, fast_gradients), (loss, gradients) = (
             self._train(each, examples) for each in (fast, plain)
         )
-        exact = self.setup.precision == "fp32"
+        exact = self.trains_in_fp32
         require_close(fast_loss + 1, loss + 1, "a loss", exact=exact)  # a loss near 0 has no relative error
         require_close(fast_gradients, gradients, "gradients", exact=exact, slack=GRADIENT_SLACK)
 
-    def _train(self, paths: FastPaths, examples: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    def require_finite_training(self, paths: FastPaths, examples: list[Any]) -> None:
+        """Run the kernels and precision of training with dropout on, which leaves nothing to compare with."""
+        if not self._train(paths, examples, dropout=True)[1].isfinite().all():
+            raise Mismatch("non-finite gradients with dropout")
+
+    def _train(
+        self, paths: FastPaths, examples: list[Any], *, dropout: bool = False
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         # The small weights lie in every block, so they test the whole backward pass in little memory.
         model = self._training_model
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         small = [weight for weight in trained if weight.numel() <= _MOST_ELEMENTS_TO_DIFFERENTIATE]
-        with paths.applied(model.eval()):
+        with paths.applied(model.train(dropout)):
             with autocast(self.device, self.setup.precision):
                 loss, _ = self.task.using(paths).loss(model, self.batch(paths, examples))
             gradients = torch.autograd.grad(loss, small or trained[1:2] or trained, materialize_grads=True)
@@ -137,4 +144,4 @@ class Trial:
             results.append([output.detach(), *(leaf.grad for leaf in leaves)])
         for number, (ours, theirs) in enumerate(zip(*results, strict=True)):
             what = "gradients" if number else "values"
-            require_close(ours, theirs, what, exact=self.setup.precision == "fp32")
+            require_close(ours, theirs, what, exact=self.trains_in_fp32)

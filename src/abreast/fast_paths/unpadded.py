@@ -16,12 +16,13 @@ from abreast.fast_paths.base import FastPath, FastPaths, Setup
 from abreast.fast_paths.padded_batches import PaddedBatches
 from abreast.fast_paths.standard_loss import StandardLoss
 from abreast.fast_paths.trial import Mismatch, Trial, require_close
-from abreast.fast_paths.unpadded_model import taking_rows
+from abreast.fast_paths.unpadded_model import has_relative_bias, taking_rows
 from abreast.fast_paths.varlen_attention import varlen_attention
 from abreast.parallel.blocks import find_blocks
 
 # Qwen's `max_window_layers` counts layers, not tokens.
 _ATTENTION_WINDOW = re.compile("window(?!_layers|_pattern)|attention_chunk|local_attention")
+_ATTENTION_DROPOUT = re.compile("(attention|attn)_\\w*drop")
 _LONGEST_PROBE = 160
 """A window up to this size is tried on a longer example. A wider one would make the trial slow."""
 
@@ -32,8 +33,19 @@ class Unpadded(FastPath):
     fallback = "The batches stay padded."
 
     has_flash: bool = True
+    uses_grid: bool = False
+    """Whether some of the model's attention runs in `attend_in_grid`."""
     attend: Callable[..., torch.Tensor] | None = None
     """What the trial puts in the place of `varlen_attention`, to see its calls."""
+
+    def configured(self, setup: Setup) -> Self:
+        if setup.runs_user_code:
+            return self
+        has_flash = setup.kind.has_flash_attention(setup.compute_precision)
+        config = setup.model.config.get_text_config().to_dict()
+        has_dropout = any(rate for name, rate in config.items() if _ATTENTION_DROPOUT.search(name))
+        needs_mask = has_relative_bias(setup.model) or (has_dropout and not has_flash)
+        return replace(self, has_flash=has_flash, uses_grid=setup.kind.is_gpu and needs_mask)
 
     def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
         config, padded = setup.model.config, earlier.get(PaddedBatches)
@@ -45,19 +57,20 @@ class Unpadded(FastPath):
             return "the model's attention has a soft cap"
         if config._attn_implementation != "sdpa":
             return f"the model's attention is {config._attn_implementation}, not sdpa"
+        if setup.kind.is_gpu and setup.compute_precision == "bf16" and not setup.kind.has_bf16:
+            return f"the weights are in bf16, for which the {setup.kind.name} has no fused attention"
         for name, limit in _windows(setup).items():
             if name not in ("sliding_window", "local_attention"):
                 return f"the model attends within a window of its own kind ({name} is {limit})"
-            if setup.kind.is_gpu and not setup.kind.has_flash_attention(setup.precision):
+            if setup.kind.is_gpu and not self.has_flash:
                 return (
                     f"the model attends within a window ({name} is {limit}), which takes flash attention, "
-                    f"and the {setup.kind.name} has none in {setup.precision}"
+                    f"and the {setup.kind.name} has none in {setup.compute_precision}"
                 )
         return setup.task.unpadded_obstacle()
 
     def verify(self, trial: Trial, earlier: FastPaths) -> Self:
         calls: set[AttentionCall] = set()
-        path = replace(self, has_flash=trial.setup.kind.has_flash_attention(trial.setup.precision))
         windows = _windows(trial.setup)
 
         def recording(inputs: Any, bounds: Any, key_bounds: Any, bias: Any, options: Any, flash: bool) -> Any:
@@ -66,22 +79,22 @@ class Unpadded(FastPath):
             calls.add(AttentionCall(shapes, key_bounds is bounds, bias is not None, relevant))
             return varlen_attention(inputs, bounds, key_bounds, bias, options, flash)
 
-        paths = earlier.using(replace(path, attend=recording))
+        paths = earlier.using(replace(self, attend=recording))
         trial.require_same_logits(trial.logits(paths, trial.probes() * 2), trial.plain_logits.repeat(2, 1))
         _require_isolation(trial, paths)
         _require_long_rows(trial, paths)
         if windows:
             _require_windows(trial, paths, earlier, {call.options.window or 0 for call in calls} - {0})
-        trial.logits(paths, trial.probes(), training=True)  # to see which calls have dropout
+        trial.require_finite_training(paths, trial.probes())  # which also shows the calls that have dropout
         for call in calls:
-            verify_kernel(trial, functools.partial(varlen_attention, has_flash=path.has_flash), call)
+            verify_kernel(trial, functools.partial(varlen_attention, has_flash=self.has_flash), call)
         trial.require_same_training(paths, earlier, trial.probes())
-        return path
+        return self
 
     def applied(
         self, model: nn.Module, accumulator: GradientAccumulator | None
     ) -> AbstractContextManager[None]:
-        return taking_rows(model, self.has_flash, self.attend)
+        return taking_rows(model, self.has_flash, self.uses_grid, self.attend)
 
 
 def _windows(setup: Setup) -> dict[str, int]:

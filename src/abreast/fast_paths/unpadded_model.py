@@ -16,7 +16,7 @@ from transformers import AttentionInterface
 
 from abreast.fast_paths.matmul import compute_dtype
 from abreast.fast_paths.model_cache import once_per_model
-from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds
+from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds, with_grids
 from abreast.fast_paths.varlen_attention import varlen_attention
 from abreast.models.lora import base_model_of
 from abreast.parallel.blocks import find_blocks
@@ -53,7 +53,9 @@ def _empty_mask() -> torch.Tensor:
 
 
 @contextmanager
-def taking_rows(model: Any, has_flash: bool, attend: Callable[..., torch.Tensor] | None) -> Iterator[None]:
+def taking_rows(
+    model: Any, has_flash: bool, uses_grid: bool, attend: Callable[..., torch.Tensor] | None
+) -> Iterator[None]:
     """Inside, attention over a batch with `bounds` keeps its examples apart. Other batches run as before."""
     with ExitStack() as stack:
         # The name stays "sdpa", since models branch on it.
@@ -62,7 +64,7 @@ def taking_rows(model: Any, has_flash: bool, attend: Callable[..., torch.Tensor]
         AttentionInterface.register(
             "sdpa", functools.partial(_attention, sdpa, attend or varlen_attention, has_flash)
         )
-        for register in _hooks(model):
+        for register in _hooks(model) + (_grid_hooks(model) if uses_grid else []):
             stack.enter_context(register())
         yield
 
@@ -119,6 +121,34 @@ def _hooks(model: Any) -> list[Hook]:
         else:
             hooks.append(_after(find_blocks(model.base_model)[-1], _keep_first_tokens))
     return hooks
+
+
+def _grid_hooks(model: Any) -> list[Hook]:
+    model = base_model_of(model)
+    stacks = (
+        [model.get_encoder(), model.get_decoder()] if model.config.is_encoder_decoder else [model.base_model]
+    )
+    return [_before(stack, functools.partial(_give_grids, has_relative_bias(model))) for stack in stacks]
+
+
+def _give_grids(has_bias: bool, stack: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Build the grids and their masks once for all the layers of a stack."""
+    if "bounds" not in kwargs or not (has_bias or stack.training):
+        return None
+    names = ("encoder_bounds", "bounds") if "encoder_bounds" in kwargs else ("bounds", "decoder_bounds")
+    names = tuple(name for name in names if name in kwargs)
+    sides: dict[str, Any] = dict(zip(names, with_grids([kwargs[name] for name in names]), strict=True))
+    queries, dtype = sides["bounds"].grid, compute_dtype(next(stack.parameters()))
+    return args, kwargs | {
+        name: side._replace(grid=side.grid.seen_by(queries, dtype))
+        for name, side in sides.items()
+        if name != "decoder_bounds"
+    }
+
+
+def has_relative_bias(model: Any) -> bool:
+    """Whether attention adds T5's bias for the distance between two tokens."""
+    return bool(getattr(model.config, "relative_attention_num_buckets", 0))
 
 
 def reads_one_state(model: Any) -> bool:
@@ -210,12 +240,15 @@ def _give_relative_bias(block: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Make T5's bias for one example, not for the row. The first block hands it on to the others."""
     if "bounds" not in kwargs:
         return None
-    longest = kwargs["bounds"].longest
-    bias = block.layer[0].SelfAttention.compute_bias(longest, longest).contiguous()
-    given = {"position_bias": bias}
-    if block.is_decoder:  # for None, cross-attention would make a table of zeros
-        given["position_bias"] = bias + torch.full_like(bias, -torch.inf).triu_(1)
-        given["encoder_decoder_position_bias"] = bias.new_empty(0)
+    grid = kwargs["bounds"].grid
+    width = kwargs["bounds"].longest if grid is None else grid.owners.shape[1]
+    bias = block.layer[0].SelfAttention.compute_bias(width, width).contiguous()
+    given = {}
+    if block.is_decoder:
+        bias = bias + torch.full_like(bias, -torch.inf).triu_(1)
+        given["encoder_decoder_position_bias"] = bias.new_empty(0)  # for None, it would make a table of zeros
+    # The bias depends only on the distance, so it holds wherever a sequence starts in a row of the grid.
+    given["position_bias"] = bias if grid is None else bias.to(grid.mask.dtype) + grid.mask
     names = _positional_names(type(block).forward)[: len(args)]
     return tuple(given.pop(name, value) for name, value in zip(names, args, strict=True)), kwargs | given
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from abreast.fast_paths.cpu_attention import attend_as_one_operator, attend_by_length
-from abreast.fast_paths.gpu_attention import attend_in_padded_groups, efficient_attention, flash_attention
+from abreast.fast_paths.gpu_attention import attend_in_grid, efficient_attention, flash_attention
 from abreast.fast_paths.matmul import compute_dtype
 from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds, visible
 
@@ -30,10 +30,10 @@ def varlen_attention(
                 inputs, bounds, key_bounds, bias if bias is None else bias.to(dtype), options
             )
         return attend_by_length(inputs, bounds.lengths, key_bounds.host_lengths(), bias, options)
+    if bias is not None or (options.dropout and not has_flash):
+        return attend_in_grid(inputs, bounds, key_bounds, bias, options)
     if has_flash and dtype == torch.float32:  # only a trial's exact comparison comes here
         return attend_by_length(inputs, bounds.host_lengths(), key_bounds.host_lengths(), bias, options)
-    if bias is not None:
-        return attend_in_padded_groups(inputs, bounds, bias, options)
     return (flash_attention if has_flash else efficient_attention)(inputs, bounds, key_bounds, options)
 
 

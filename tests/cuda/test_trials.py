@@ -1,0 +1,79 @@
+"""The trials of the fast paths, on a GPU, with the types, lengths and dropout of a real run."""
+
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import tiny
+from support.running import job_for
+
+from abreast.cluster.devices import DeviceKind
+from abreast.cluster.graph_pool import GraphPool
+from abreast.fast_paths.choose import verified_fast_paths
+from abreast.fast_paths.remaining_run import RemainingRun
+from abreast.models.loading import build_model
+from abreast.parallel.blocks import find_blocks
+from abreast.parallel.layout import Layout
+from abreast.parallel.splitting import Splitter
+from abreast.planner.workload import setup_for
+from abreast.tasks.examples import Examples
+
+GPU = torch.device("cuda", 0)
+ALONE = SimpleNamespace(rank=0, device=GPU, gather=lambda value: [value])
+
+
+def long_tailed(task):
+    draw, rows = random.Random(0), tiny.id_rows(task, 40)
+    for number, row in enumerate(rows):
+        row["input_ids"] = draw.choices(range(7, 64), k=60 if number == 7 else draw.randint(2, 6))
+        if task == "causal-lm":
+            row["labels"] = row["input_ids"]
+    return rows
+
+
+def decided(folder, model_type, task, precision, dtype=torch.float32, hook=None, **options):
+    model_folder = tiny.save_model(folder, model_type, task, **tiny.own_dropout(model_type))
+    job = job_for(model=model_folder, train_file=long_tailed(task), cuda_graphs=True, **options)
+    model = build_model(job.model_spec, "fp32", GPU)[0].to(dtype)
+    if hook:
+        find_blocks(model)[0].register_forward_pre_hook(hook)
+    setup = setup_for(model, job.task, DeviceKind.local(True), precision, Layout("ddp", 640, graph_pool=True))
+    remaining = RemainingRun(Examples(job.stores["train"], 0), 2, 1000, 5, Splitter(1, 640, 0))
+    return verified_fast_paths(replace(setup, remaining=remaining), ALONE)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(
+    ("model_type", "task"),
+    [("llama", "causal-lm"), ("gpt2", "causal-lm"), ("bert", "classification"), ("t5", "seq2seq")],
+)
+def test_graphs_pass_with_dropout_and_long_tailed_lengths(tmp_path, model_type, task, precision):
+    paths = decided(tmp_path, model_type, task, precision)
+    assert paths.notices == ()
+    assert paths.as_json()["unpadded"] is paths.as_json()["cuda_graphs"] is True
+
+
+def test_a_model_in_bf16_without_autocast_is_tried_in_bf16(tmp_path):
+    paths = decided(tmp_path, "llama", "causal-lm", "fp32", torch.bfloat16)
+    if DeviceKind.local(True).has_bf16:
+        assert paths.notices == ()
+        assert paths.decisions["unpadded"].has_flash
+    else:
+        assert "no fused attention" in paths.as_json()["unpadded"]
+
+
+def test_a_read_inside_a_kernel_keeps_a_model_from_being_captured(tmp_path):
+    def grouped_product(*_):
+        left, right = torch.ones(16, 16, device=GPU), torch.ones(1, 16, 16, device=GPU)
+        torch._grouped_mm(left, right, torch.full([1], 16, dtype=torch.int32, device=GPU))
+
+    paths = decided(tmp_path, "llama", "causal-lm", "fp32", hook=grouped_product)
+    assert "the host reads a value, in aten._grouped_mm" in paths.as_json()["cuda_graphs"]
+
+
+def test_dropout_still_works_after_a_capture_that_failed():
+    with pytest.raises(RuntimeError):
+        GraphPool(GPU).capture(lambda: torch.rand(4, device=GPU).sum().item())
+    assert 0 < torch.dropout(torch.ones(100, device=GPU), 0.5, True).count_nonzero() < 100
