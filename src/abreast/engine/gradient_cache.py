@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 
+from abreast.cluster.devices import to_device
 from abreast.cluster.ranks import Ranks
 
 
@@ -34,12 +36,28 @@ class GradientCache:
 
     def differentiate(self, ranks: Ranks) -> None:
         """Every rank calls this, after its first pass."""
-        own = {position: tensor.cpu().numpy() for position, tensor in self._own.items()}
-        everything = {position: array for part in ranks.gather(own) for position, array in part.items()}
-        tensors = [torch.from_numpy(everything[position]) for position in range(len(everything))]
-        joined = torch.cat(tensors).to(ranks.device).split([len(each) for each in tensors])
-        self._losses, gradients = self._step_loss.differentiate(list(joined))
+        everything = self._gathered(ranks) if ranks.size > 1 else self._own
+        in_order = [everything[position] for position in range(len(everything))]
+        self._losses, gradients = self._step_loss.differentiate(in_order)
         self._gradients = list(gradients)
+
+    def _gathered(self, ranks: Ranks) -> dict[int, torch.Tensor]:
+        """Return all ranks' representations. Only their shapes pass through the hosts, so none waits."""
+        own = list(self._own.values())
+        counts = {position: len(tensor) for position, tensor in self._own.items()}
+        shares = ranks.gather((counts, (own[0].shape[1:], own[0].dtype) if own else None))
+        shape, dtype = next(form for _, form in shares if form)  # a rank may have no example
+        totals = [sum(counts.values()) for counts, _ in shares]
+        filler = torch.zeros(max(totals) - totals[ranks.rank], *shape, dtype=dtype, device=ranks.device)
+        sent = torch.cat([*own, filler])
+        parts = [torch.empty_like(sent) for _ in shares]
+        dist.all_gather(parts, sent)
+        return {
+            position: tensor
+            for (counts, _), part, total in zip(shares, parts, totals, strict=True)
+            if counts
+            for position, tensor in zip(counts, part[:total].split(list(counts.values())), strict=True)
+        }
 
     def of(self, positions: list[int]) -> Callable[[Any, Any], tuple[torch.Tensor, int]]:
         """Return a loss with these examples' share of the value, and of the gradient, of the step's loss."""
@@ -49,6 +67,7 @@ class GradientCache:
             if not positions:
                 return representations.sum(), 0
             linear = (representations * torch.cat([self._gradients[each] for each in positions])).sum()
-            return linear - linear.detach() + self._losses[positions].sum(), len(positions)
+            own = self._losses[to_device(torch.tensor(positions), self._losses.device)]
+            return linear - linear.detach() + own.sum(), len(positions)
 
         return loss

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy, normalize
 
+from abreast.cluster.devices import to_device
 from abreast.data import Row, Table
 from abreast.data.table import normalize_name
 from abreast.errors import UsageError
@@ -114,8 +115,8 @@ class Embedding(TextTask):
         vectors, counts = torch.cat(representations).requires_grad_(), [len(each) for each in representations]
         is_anchor = np.zeros(len(vectors), bool)
         is_anchor[np.cumsum([0, *counts[:-1]])] = True
-        anchors, others = (
-            torch.from_numpy(np.flatnonzero(each)).to(vectors.device) for each in (is_anchor, ~is_anchor)
+        anchors, others = to_device(
+            [torch.from_numpy(np.flatnonzero(each)) for each in (is_anchor, ~is_anchor)], vectors.device
         )
         positives = anchors - torch.arange(len(anchors), device=vectors.device)  # among the others
         losses = []
