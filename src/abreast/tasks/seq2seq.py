@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from abreast.data import Row, Table
 from abreast.errors import UsageError, did_you_mean
 from abreast.fast_paths.base import Setup
 from abreast.fast_paths.chunked_loss import ChunkedLoss
+from abreast.fast_paths.padded_batches import PaddedBatches
 from abreast.fast_paths.unpadded_model import can_restart_positions, decoder_row_inputs
+from abreast.models.lora import base_model_of
 from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.examples import Example
 from abreast.tasks.generation import GeneratingTask
@@ -26,6 +29,7 @@ class Seq2Seq(GeneratingTask):
     auto_class = "AutoModelForSeq2SeqLM"
     peft_task = "SEQ_2_SEQ_LM"
     allowed_fast_paths = (*COMMON_FAST_PATHS, ChunkedLoss)
+    _gives_decoder_mask = False
 
     def configure(self) -> None:
         settings, config, vocabulary = self.settings, self.config, self.vocabulary
@@ -118,7 +122,10 @@ class Seq2Seq(GeneratingTask):
             ids = self._lay_out([np.append(self._first_decoder_id(row), row[:-1]) for row in labels], 0)
             inputs["decoder_input_ids"] = ids.masked_fill(ids == IGNORED, self.config.pad_token_id)
             inputs |= decoder_row_inputs([len(row) for row in labels])
-        return self._batch(inputs, self._lay_out(labels, IGNORED))
+        laid_out = self._lay_out(labels, IGNORED)
+        if self._gives_decoder_mask and PaddedBatches in self.fast_paths and not self.is_unpadded:
+            inputs["decoder_attention_mask"] = torch.ones_like(laid_out)
+        return self._batch(inputs, laid_out)
 
     def _first_decoder_id(self, labels: np.ndarray) -> int:
         if self.config.model_type in ("mbart", "plbart"):  # these move the last token to the front
@@ -131,6 +138,9 @@ class Seq2Seq(GeneratingTask):
     def prepare_model(self, setup: Setup) -> None:
         super().prepare_model(setup)
         self._can_restart_positions = can_restart_positions(setup.model)
+        # BART's family would make a mask of ones on the device, and then wait to learn what is in it.
+        is_like_bart = hasattr(base_model_of(setup.model).get_decoder(), "embed_positions")
+        self._gives_decoder_mask = is_like_bart and setup.kind.is_gpu and not setup.runs_user_code
         if self._target_language_id is not None:
             # mBART starts with the language; its successors put it after the start token.
             role = (

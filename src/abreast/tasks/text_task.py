@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 import torch
 
+from abreast.cluster.devices import to_device
+from abreast.cluster.mirrored import Mirrored
 from abreast.data import Table
 from abreast.fast_paths.base import Setup
 from abreast.fast_paths.compiled import Compiled
@@ -50,6 +52,21 @@ class Batch(NamedTuple):
     def with_labels(self) -> dict[str, Any]:
         """Return the batch as transformers' models take it."""
         return {"labels": self.targets, **self.inputs}
+
+    def to(self, device: torch.device) -> "Batch":
+        """Move the batch. The inputs that transformers inspects in a padded one stay known to the host."""
+        moved = self._make(to_device(list(self), device))
+        if "bounds" in self.inputs:
+            return moved
+        masks = [name for name in ("attention_mask", "decoder_attention_mask") if name in self.inputs]
+        inspected = masks or [name for name in ("position_ids",) if name in self.inputs]
+        for name in inspected:
+            moved.inputs[name] = Mirrored.of(moved.inputs[name], self.inputs[name])
+        if not inspected and "input_ids" in self.inputs:
+            # Without a mask, the model would inspect positions of its own. One of all ones it drops unused.
+            ones = (torch.ones_like(each.inputs["input_ids"], dtype=torch.bool) for each in (moved, self))
+            moved.inputs["attention_mask"] = Mirrored.of(*ones)
+        return moved
 
 
 class TextTask(Task):

@@ -1,0 +1,135 @@
+"""In a training step the host never waits for the device, whatever the task, unpadded or padded."""
+
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import pytest
+import torch
+from support import tiny
+from support.running import attempt_for, has_gpus, job_for, on_ranks
+
+from abreast.cluster.devices import to_device
+from abreast.cluster.ranks import join_ranks
+from abreast.engine.gradient_cache import GradientCache
+from abreast.fast_paths.unpadded import Unpadded
+from abreast.run.objects import UserObjects
+from abreast.training.loop import Loop
+
+pytestmark = pytest.mark.skipif(not has_gpus(1), reason="needs a GPU")
+
+ROWS = 8
+_TEXTS = list(zip(*(tiny.sentences(ROWS, seed, 7) for seed in range(3)), strict=True))
+PAIRS = [{"prompt": a, "chosen": f" {b}", "rejected": f" {c}"} for a, b, c in _TEXTS]
+TRIPLES = [{"anchor": a, "positive": b, "negative": c} for a, b, c in _TEXTS]
+LABEL_SETS = tiny.id_rows("multi-label", ROWS)
+
+
+def own_loss(model, batch):
+    count = (batch["labels"][:, 1:] != -100).sum()
+    return model(**batch).loss * count, count
+
+
+def case(model_type, task, *, head=None, rows=None, config=None, **options):
+    return model_type, head or task, rows or tiny.id_rows(task, ROWS), config or {}, {"task": task, **options}
+
+
+CASES = {
+    "causal": case("llama", "causal-lm"),
+    "learned-positions": case("gpt2", "causal-lm"),
+    "soft-cap-and-window": case("gemma2", "causal-lm", config={"sliding_window": 6}),
+    "own-loss": case("llama", "causal-lm", objects=UserObjects(compute_loss=own_loss)),
+    "packed": case("llama", "causal-lm", packing=True, max_length=32),
+    "t5": case("t5", "seq2seq"),
+    "m2m": case("m2m_100", "seq2seq"),
+    "classification": case("modernbert", "classification"),
+    "multi-label": case(
+        "distilbert", "classification", rows=LABEL_SETS, config={"problem_type": "multi_label_classification"}
+    ),
+    "tags": case("roberta", "token-classification"),
+    "masked-lm": case("bert", "masked-lm"),
+    "permutation-lm": case("xlnet", "permutation-lm"),
+    "dpo": case("llama", "dpo", head="causal-lm", rows=PAIRS),
+    "reward": case("llama", "reward", head="classification", rows=PAIRS, config={"num_labels": 1}),
+    "embedding": case("bert", "embedding", head="masked-lm", rows=TRIPLES),
+}
+
+
+UNPADDED = ["causal", "t5", "dpo", "reward", "embedding"]
+
+
+@contextmanager
+def no_waits():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def loop_after_a_step(name, folder):
+    model_type, head, rows, config, options = CASES[name]
+    model = tiny.save_model(folder / "model", model_type, head, **config)
+    file = tiny.write_jsonl(folder / "train.jsonl", rows)
+    job = job_for(**options, model=model, train_file=file, batch_size=ROWS, output_dir=folder / "run")
+    loop = Loop(attempt_for(job), lambda _: None)
+    loop.annotate_examples()
+    take_step(loop, 0)
+    return loop
+
+
+def take_step(loop, epoch):
+    (step,) = loop.engine.steps(loop.examples["train"], epoch)
+    return loop.engine.train_step(step)
+
+
+@pytest.mark.parametrize(
+    ("name", "padded"), [*((name, True) for name in CASES), *((name, False) for name in UNPADDED)]
+)
+def test_a_step_does_not_wait(name, padded, tmp_path):
+    with mock.patch.object(Unpadded, "obstacle", return_value="the test pads") if padded else nullcontext():
+        loop = loop_after_a_step(name, tmp_path)
+    assert (loop.engine.fast_paths["unpadded"] is True) != padded
+    assert not loop.engine.runner.mechanics.fast_paths.notices
+
+    with no_waits():
+        result = take_step(loop, 1)
+    assert result.loss > 0
+
+    if padded:
+        batch, device = loop.task.collate(list(loop.examples["train"])), loop.ranks.device
+        plain = batch._make(to_device(list(batch), device))
+        plain.inputs.pop("decoder_attention_mask", None)
+        with torch.no_grad():
+            ours, theirs = (loop.task.logits(loop.model.eval(), each) for each in (batch.to(device), plain))
+        assert torch.equal(ours, theirs)
+
+
+class Ranking:
+    """Example `n` is `n + 1` rows that hold `n`. Its loss, and its gradient, add its place in the step."""
+
+    def represent(self, device, numbers):
+        return [torch.full((n + 1, 2), float(n), device=device, requires_grad=True) for n in numbers]
+
+    def differentiate(self, representations):
+        gradients = [each.detach() + place for place, each in enumerate(representations)]
+        return torch.stack([each.sum() for each in gradients]), gradients
+
+
+def exchange(splits):
+    ranks, results = join_ranks(), []
+    ranks.require_exchange()
+    for split in splits:
+        cache, own = GradientCache(Ranking()), split[ranks.rank]
+        with no_waits():
+            with torch.no_grad():
+                cache.add(ranks.device, own, own)
+            cache.differentiate(ranks)
+            losses = [cache.of([n])(ranks.device, [n])[0] for n in range(3)]
+        results.append([loss.item() for loss in losses])
+    return results
+
+
+@pytest.mark.skipif(not has_gpus(2), reason="needs two GPUs")
+def test_ranks_exchange_representations_in_order_and_without_waiting(tmp_path):
+    splits = [[[2, 0], [1]], [[], [1, 2, 0]], [[0, 1, 2], []]]
+    assert on_ranks(2, tmp_path, exchange, splits) == [[[0, 8, 24]] * 3] * 2
