@@ -8,7 +8,12 @@ EXTRAS := qlora sagemaker tensorboard mlflow wandb dvclive
 CORE_TESTS ?= tests/compat tests/planner tests/parallel tests/launcher/test_running.py \
 	tests/training/test_engine.py tests/training/test_resuming.py tests/training/test_same_result.py
 
-.PHONY: demo test test-quick test-oldest test-newest gpu-check gpu-benchmark lint
+# `make gpu-check SIMULATED_CUDA=2xT4` runs on simulated cards. make exports the variable itself.
+SIMULATOR := $(CURDIR)/tests/simulated_cuda/startup
+FROM_CHECKOUT := PYTHONPATH="$(CURDIR)/src$(if $(SIMULATED_CUDA),:$(SIMULATOR))$(if $(PYTHONPATH),:$(PYTHONPATH))"
+PRESENT_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
+
+.PHONY: demo test test-quick test-cuda simulate test-oldest test-newest gpu-check gpu-benchmark lint
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -19,6 +24,20 @@ test: $(READY)
 
 test-quick: $(READY)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile -m "not slow"
+
+# The tests of tests/cuda, on two kinds of simulated card side by side.
+test-cuda: $(READY)
+	$(BIN)/python tests/simulated_cuda/build.py
+	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-cuda-2xT4 test-cuda-2xH100
+
+test-cuda-%:
+	@$(MAKE) --no-print-directory simulate SIMULATED_CUDA=$* \
+		COMMAND="PYTHONDONTWRITEBYTECODE= $(PRESENT_PYTHON) -m pytest -q -p no:cacheprovider tests/cuda"
+
+# Any command, as in `make simulate SIMULATED_CUDA=2xT4 COMMAND=".venv/bin/abreast doctor"`.
+simulate:
+	$(if $(and $(SIMULATED_CUDA),$(COMMAND)),,$(error Give the cards and a command: SIMULATED_CUDA=2xT4 COMMAND="..."))
+	export $(FROM_CHECKOUT) SIMULATED_CUDA=$(SIMULATED_CUDA); $(COMMAND)
 
 # The core tests, with every dependency at its floor in pyproject.toml, or at its latest release.
 test-oldest: RESOLUTION := lowest-direct
@@ -33,10 +52,10 @@ test-oldest test-newest: test-%: $(UV)
 
 # It checks the torch that is already there, so it installs nothing.
 gpu-check:
-	PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check
+	$(FROM_CHECKOUT) $(PRESENT_PYTHON) -m benchmarks.gpu_check
 
 gpu-benchmark:
-	PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_benchmark
+	$(FROM_CHECKOUT) $(PRESENT_PYTHON) -m benchmarks.gpu_benchmark
 
 lint: $(READY)
 	$(BIN)/ruff check .
