@@ -55,10 +55,12 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device) -> "Batch":
         """Move the batch. The inputs that transformers inspects in a padded one stay known to the host."""
-        moved = self._make(to_device(list(self), device))
+        moved = Batch(*to_device(list(self), device))
         if "bounds" in self.inputs:
             return moved
-        masks = [name for name in ("attention_mask", "decoder_attention_mask") if name in self.inputs]
+        masks: list[str] = [
+            name for name in ("attention_mask", "decoder_attention_mask") if name in self.inputs
+        ]
         inspected = masks or [name for name in ("position_ids",) if name in self.inputs]
         for name in inspected:
             moved.inputs[name] = Mirrored.of(moved.inputs[name], self.inputs[name])
