@@ -56,7 +56,9 @@ def _compile(library: Path) -> None:
         raise SystemExit(
             "The simulated CUDA device is compiled with g++. Install it, as with apt install g++."
         )
-    print("Compiling the simulated CUDA device, which takes about half a minute.", file=sys.stderr, flush=True)
+    print(
+        "Compiling the simulated CUDA device, which takes about half a minute.", file=sys.stderr, flush=True
+    )
     includes = [f"-I{_torch_file('torch/include')}", f"-I{sysconfig.get_path('include')}"]
     libraries = [f"-L{_torch_file('torch/lib')}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
     command = ["g++", *_FLAGS.split(), *includes, _SOURCE / "module.cpp", *libraries, "-o", library]
