@@ -7,6 +7,19 @@ from pathlib import Path
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpus", action="store_true", help="train on this machine's GPUs, where it has enough")
+
+
+def pytest_configure(config):
+    """Most tests are about processes and files. They start CPU ranks, whatever the machine has."""
+    of_cuda = Path(__file__).parent / "cuda"
+    if not (
+        config.getoption("gpus") or all(Path(each).resolve().is_relative_to(of_cuda) for each in config.args)
+    ):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["ABREAST_CACHE"] = str(tmp_path_factory.mktemp("cache"))

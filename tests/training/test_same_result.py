@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from support import graphs, reference, sabotage, tiny
-from support.running import job_for, train_all
+from support.running import has_gpus, job_for, train_all
 from support.sabotage import with_layout
 
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
@@ -89,8 +89,9 @@ CASES = {
     ),
 }
 
+MASKS_PER_EXAMPLE = {"full_determinism": has_gpus(1)}  # a CPU draws them so by default
 WITH_DROPOUT = {
-    f"{model_type}-dropout": Case(model_type, task, config=tiny.own_dropout(model_type))
+    f"{model_type}-dropout": Case(model_type, task, MASKS_PER_EXAMPLE, tiny.own_dropout(model_type))
     for model_type, task in [
         ("t5", "seq2seq"),
         ("bert", "classification"),

@@ -26,8 +26,8 @@ from abreast.fast_paths.skip_unread_tokens import SkipUnreadTokens
 from abreast.fast_paths.trial import Trial
 from abreast.parallel.blocks import checkpointed_forward, find_blocks
 
-_SHORTEST_RUN_SECONDS = 600
-"""Compiling takes about a minute, and is taken to save at least a tenth."""
+_SHORTEST_CPU_RUN_SECONDS, _SHORTEST_GPU_RUN_SECONDS = 600, 300
+"""Compiling takes up to a minute, and is taken to save at least a tenth on a CPU and a fifth on a GPU."""
 _GPU_FLOPS, _CPU_FLOPS, _HOST_SECONDS_PER_BLOCK = 1e14, 1e11, 2e-3
 _REPLACED = SkipUnreadTokens, FusedNorms, InPlaceGradients
 
@@ -52,7 +52,8 @@ class Compiled(FastPath):
             return "4-bit layers are compiled only with compile true"
         if setup.remaining is None:
             return "it is decided when the run starts"
-        if settings.compile == "auto" and (seconds := _expected_seconds(setup)) < _SHORTEST_RUN_SECONDS:
+        shortest = _SHORTEST_GPU_RUN_SECONDS if setup.kind.is_gpu else _SHORTEST_CPU_RUN_SECONDS
+        if settings.compile == "auto" and (seconds := _expected_seconds(setup)) < shortest:
             return f"a run of about {seconds:.0f} s of computing would not repay it"
         return None
 

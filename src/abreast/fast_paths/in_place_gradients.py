@@ -31,6 +31,8 @@ class InPlaceGradients(FastPath):
     least_elements: int = 0
 
     def configured(self, setup: Setup) -> Self:
+        if setup.layout.graph_pool:  # a replay runs no Python, so even the smallest layer gains
+            return replace(self, least_elements=0)
         return replace(self, least_elements=LEAST_ELEMENTS["gpu" if setup.kind.is_gpu else "cpu"])
 
     def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
