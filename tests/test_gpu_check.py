@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.gpu_check import table
-from benchmarks.gpu_check.cases import Case, judge
-from benchmarks.gpu_check.reference import FP32_LIMIT, worst_error
+from abreast.doctor.gpu_check.cases import Case, judge
+from abreast.doctor.gpu_check.reference import FP32_LIMIT, worst_error
+from abreast.doctor.gpu_check.report import Report
 
 pytestmark = pytest.mark.slow
 
@@ -54,14 +54,14 @@ def test_a_pattern_that_matches_nothing_is_refused():
         (0.5, {"fast_paths": {"unpadded": True}}, "pass", "| unpadded "),
         (0.5, {"fast_paths": {"unpadded": "fp32 has no kernel"}}, "pass", "- unpadded: fp32 has no kernel"),
         (0.5, {"fast_paths": {"unpadded": "its trial failed"}}, "fail", "unpadded stood down: its trial"),
-        (0.5, {"strategy": "ddp"}, "fail", "strategy was ddp, not zero1"),
+        (0.5, {"strategy": "ddp"}, "fail", "strategy was not zero1: ddp"),
         (1.5, {}, "fail", "0 passed, 1 failed"),
         (math.nan, {}, "fail", "0 passed, 1 failed"),
     ],
 )
 def test_what_fails_a_case(measured, summary, status, shown):
     case = Case("gradients", "causal", "fp32", "zero1")
-    report = table.render({}, {case: judge(case, measured, 1, case.options | summary)}, seconds=0)
+    report = Report({}, {case: judge(case, measured, 1, case.options | summary)}, seconds=0).as_table()
 
     assert rows_of(report)[case.name][0] == status
     assert shown in report

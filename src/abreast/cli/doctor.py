@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from abreast.errors import printable
+from abreast.errors import UsageError, printable
 from abreast.options import resolve, schema
 
 if TYPE_CHECKING:
@@ -41,12 +41,26 @@ def _flag(name: str) -> click.Option:
     context_settings={"token_normalize_func": lambda word: word.replace("-", "_")},
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as one JSON object.")
-def doctor(as_json: bool, **flags: str | None) -> int:
+@click.option("--gpu", is_flag=True, help="Instead, train small models on the GPUs and check the results.")
+@click.option(
+    "--time_limit",
+    type=click.FloatRange(0, min_open=True),
+    metavar="X",
+    help="Seconds that --gpu may take. [default: 170]",
+)
+def doctor(as_json: bool, gpu: bool, time_limit: float | None, **flags: str | None) -> int:
     """Check the devices, versions, memory, disks and the links between ranks.
 
     Start it as you would start train, on every node or under the scheduler. Exits 1 if it finds a fault.
     """
-    settings, _ = resolve({name: value for name, value in flags.items() if value is not None})
+    given = {name: value for name, value in flags.items() if value is not None}
+    settings, _ = resolve(given)
+    if gpu:
+        if others := [f"--{name}" for name in given if name != "devices"]:
+            raise UsageError(f"--gpu checks the GPUs of this machine alone. Leave out {', '.join(others)}.")
+        return _check_gpus(settings.devices, time_limit, as_json)
+    if time_limit:
+        raise UsageError("--time_limit is for --gpu. The other checks take --hang_timeout.")
 
     from abreast.doctor.checks import run_checks  # Loads torch, which help need not wait for.
 
@@ -54,6 +68,15 @@ def doctor(as_json: bool, **flags: str | None) -> int:
         click.echo(json.dumps(report.as_json(), indent=2) if as_json else _as_text(report))
 
     report = run_checks(settings, lambda line: click.echo(printable(line), err=as_json), show)
+    return 0 if report.ok else 1
+
+
+def _check_gpus(devices: int | None, time_limit: float | None, as_json: bool) -> int:
+    from abreast.doctor.gpu_check.cases import CORE, CORE_SECONDS, named_cases
+    from abreast.doctor.gpu_check.driver import run_check
+
+    report = run_check(named_cases(CORE), time_limit or CORE_SECONDS, devices, own_cards=True)
+    click.echo(json.dumps(report.as_json(), indent=2) if as_json else report.as_summary())
     return 0 if report.ok else 1
 
 

@@ -4,8 +4,11 @@ import importlib.util
 import json
 from dataclasses import dataclass
 
-from benchmarks.gpu_check.cases import Case
-from benchmarks.gpu_check.processes import CheckError, Runner
+from abreast.doctor.gpu_check.cases import Case
+from abreast.doctor.gpu_check.processes import CheckError, Runner
+from abreast.errors import JobError, UsageError
+
+_PROBE = "-m", "abreast.doctor.gpu_check.probe"
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,17 @@ class Machine:
     cards: int
     has_bf16: bool
     """A CPU always has, if only by emulation."""
+    obstacle: str | None = None
+    """Why torch cannot use the GPUs that the machine has."""
+
+    def require_cards(self, ranks: int) -> None:
+        if not self.cards:
+            raise JobError(self.obstacle or "torch finds no GPU on this machine, so there is none to check.")
+        if ranks > self.cards:
+            raise UsageError(
+                f"devices is {ranks}, but this machine shows {self.cards} GPU(s). "
+                f"Use --devices {self.cards}, or check CUDA_VISIBLE_DEVICES."
+            )
 
     def reason_to_skip(self, case: Case, ranks: int) -> str | None:
         if case.layout == "context" and ranks % 2:
@@ -24,6 +38,10 @@ class Machine:
             return "fp16 needs a GPU"
         if case.layout == "graphs" and not self.cards:
             return "CUDA graphs need a GPU"
+        if case.check == "attention" and not self.cards:
+            return "it is about a GPU's kernels"
+        if case.layout == "compiled" and self.cards and importlib.util.find_spec("triton") is None:
+            return "compiling for a GPU needs Triton, which is not installed"
         if case.model == "lora" and importlib.util.find_spec("peft") is None:
             return "peft is not installed"
         return None
@@ -31,24 +49,25 @@ class Machine:
 
 def examine_machine(runner: Runner) -> Machine:
     answer = runner.folder / "machine.json"
-    with runner.python("probe", (["-m", "benchmarks.gpu_check.probe", str(answer)], {})) as job:
-        job.wait(runner.case_seconds)
+    with runner.python("probe", ([*_PROBE, "describe", str(answer)], {})) as job:
+        job.wait(runner.start_seconds)
     machine = Machine(**json.loads(answer.read_text()))
     runner.on_gpu = machine.cards > 0
     return machine
 
 
 def place_ranks(machine: Machine, runner: Runner, ranks: int) -> str:
-    """Sets the runner up for the multi-rank cases, and describes the placement."""
+    """Set the runner up for the multi-rank cases, and describe the placement."""
     runner.ranks = ranks
+    if ranks == 1:
+        return "1"
     if not machine.cards:
         return f"{ranks} CPU processes, over gloo"
     if machine.cards >= ranks:
         return f"{ranks}, on a card each, over NCCL"
     runner.shares_card = True
-    program = f"--output_dir={runner.folder / 'exchange'}", "-m", "benchmarks.gpu_check.exchange"
     try:
-        with runner.abreast("run", ranks, *program) as job:
+        with runner.abreast("run", ranks, f"--output_dir={runner.folder}/exchange", *_PROBE, "sum") as job:
             job.wait(runner.case_seconds / 2)
     except CheckError as error:
         runner.ranks, runner.shares_card = 1, False

@@ -9,18 +9,31 @@ import functools
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 
-from benchmarks.gpu_check import reference
-from benchmarks.gpu_check.cases import Case, Result, judge
-from benchmarks.gpu_check.internals import PreparedRun
-from benchmarks.gpu_check.rank import Rank
-from benchmarks.gpu_check.workloads import WORKLOADS, uneven_rows
+from abreast.compat.transformers import NO_HUB_KERNELS
+from abreast.doctor.gpu_check import reference
+from abreast.doctor.gpu_check.cases import Case, Result, judge
+from abreast.doctor.gpu_check.rank import PreparedRun, Rank
+from abreast.doctor.gpu_check.workloads import WORKLOADS, uneven_rows
 
-STEPS, BATCH_SIZE, LEARNING_RATE, SEED = 3, 8, 0.02, 42
+
+class Course(NamedTuple):
+    steps: int
+    batch_size: int
+    long_every: int
+    learning_rate: float
+
+    def rows(self, model: str) -> list[dict[str, Any]]:
+        return uneven_rows(WORKLOADS[model].task, self.steps * self.batch_size, self.long_every)
+
+
+COURSES = {"gradients": Course(3, 8, 8, 0.02), "long-tail": Course(12, 4, 24, 0.005)}
+"""In the long tail, most micro-batches have fewer tokens in all than the run's longest example."""
+SEED = 42
 LORA_R, LORA_MODULES = 8, ["q_proj", "v_proj", "down_proj"]
 TIMES_AUTOCAST = 4
 """The limit in 16 bits, over the error of a plain autocast loop."""
@@ -31,18 +44,17 @@ CPU = torch.device("cpu")
 
 def check_gradients(case: Case, rank: Rank) -> Result | None:
     """Only rank 0 has a result."""
-    output_dir, task = rank.output_dir(case), WORKLOADS[case.model].task
-    options = case.options | {
+    output_dir, course = rank.output_dir(case), COURSES[case.check]
+    options: dict[str, Any] = {
         "model": str(saved_model(case.model, rank)),
-        "task": task,
-        "train_file": uneven_rows(task, STEPS * BATCH_SIZE),
-        "output_dir": output_dir,
+        "task": WORKLOADS[case.model].task,
+        "train_file": course.rows(case.model),
         "optim": "sgd",
-        "learning_rate": LEARNING_RATE,
+        "learning_rate": course.learning_rate,
         "lr_scheduler_type": "constant",
         "max_grad_norm": 0,
-        "batch_size": BATCH_SIZE,
-        "max_steps": STEPS,
+        "batch_size": course.batch_size,
+        "max_steps": course.steps,
         "micro_batch_tokens": 192,
         "shuffle": False,
         "seed": SEED,
@@ -51,29 +63,29 @@ def check_gradients(case: Case, rank: Rank) -> Result | None:
     }
     if case.model == "lora":
         options |= {"lora_r": LORA_R, "lora_alpha": LORA_R, "lora_target_modules": LORA_MODULES}
-    summary = PreparedRun(rank.count, options).train()
+    summary = PreparedRun(case, rank, options).train()
     if rank.number > 0:
         return None
 
     # fp16 rightly skips a step whose scaled gradient overflows, and logs no norm for it.
     logged = [json.loads(line) for line in (output_dir / "metrics.jsonl").read_text().splitlines()]
     steps = tuple(line["step"] for line in logged if line["grad_norm"] is not None)
-    if not steps or (case.precision != "fp16" and len(steps) != STEPS):
-        return Result("fail", note=f"Only {len(steps)} of {STEPS} steps had a finite gradient.")
+    if not steps or (case.precision != "fp16" and len(steps) != course.steps):
+        return Result("fail", note=f"Only {len(steps)} of {course.steps} steps had a finite gradient.")
     before = dict(initial_model(case.model, rank).named_parameters())
     after = dict(trained_model(case.model, rank, output_dir).named_parameters())
-    expected, limit = expectation(case.model, case.precision, rank, steps)
+    expected, limit = expectation(case.model, case.precision, rank, course, steps)
     if math.isinf(limit):
         return Result("fail", note="The plain autocast loop is not finite, so there is no limit.")
-    if case.precision != "fp32" and options["strategy"] == "fsdp":
+    if case.precision != "fp32" and case.options["strategy"] == "fsdp":
         limit *= FSDP_ALLOWANCE
     updates = {name: (after[name] - before[name]).detach() for name in expected}
     error, tensor = reference.worst_error(updates, expected, before)
     notes = []
     if error > limit:
         notes.append(f"worst in {tensor}")
-    if len(steps) < STEPS:
-        notes.append(f"the loss scale skipped {STEPS - len(steps)} of {STEPS} steps")
+    if len(steps) < course.steps:
+        notes.append(f"the loss scale skipped {course.steps - len(steps)} of {course.steps} steps")
     return judge(case, error, limit, summary, "; ".join(notes))
 
 
@@ -96,9 +108,9 @@ def saved_model(name: str, rank: Rank) -> Path:
 
 
 def load_model(name: str, folder: Path) -> Any:
-    """With eager attention, so that the reference shares no attention kernel with abreast."""
+    """With eager attention and no kernels from the hub, so that the reference is plain torch."""
     auto_class = getattr(transformers, WORKLOADS[name].auto_class)
-    return auto_class.from_pretrained(folder, attn_implementation="eager")
+    return auto_class.from_pretrained(folder, attn_implementation="eager", **NO_HUB_KERNELS)
 
 
 def initial_model(name: str, rank: Rank) -> Any:
@@ -124,16 +136,16 @@ def trained_model(name: str, rank: Rank, output_dir: Path) -> Any:
 
 @functools.cache
 def expectation(
-    name: str, precision: str, rank: Rank, steps: tuple[int, ...]
+    name: str, precision: str, rank: Rank, course: Course, steps: tuple[int, ...]
 ) -> tuple[reference.Tensors, float]:
     """The fp32 loop's updates in these steps, and how far a run in `precision` may be from them."""
-    rows = uneven_rows(WORKLOADS[name].task, STEPS * BATCH_SIZE)
-    batches = [reference.padded(rows[(step - 1) * BATCH_SIZE : step * BATCH_SIZE]) for step in steps]
+    rows, size, rate = course.rows(name), course.batch_size, course.learning_rate
+    batches = [reference.padded(rows[(step - 1) * size : step * size]) for step in steps]
     model = initial_model(name, rank)
-    expected = reference.plain_updates(copy.deepcopy(model), batches, LEARNING_RATE, CPU, "fp32")
+    expected = reference.plain_updates(copy.deepcopy(model), batches, rate, CPU, "fp32")
     if precision == "fp32":
         return expected, reference.FP32_LIMIT
-    autocast = reference.plain_updates(copy.deepcopy(model), batches, LEARNING_RATE, rank.device, precision)
+    autocast = reference.plain_updates(copy.deepcopy(model), batches, rate, rank.device, precision)
     error, _ = reference.worst_error(autocast, expected, dict(model.named_parameters()))
     # By luck, one autocast run may come out much closer than another order of summation would.
     return expected, TIMES_AUTOCAST * max(error, 2 * torch.finfo(reference.DTYPES[precision]).eps)

@@ -1,6 +1,8 @@
 """The list of cases, and the form of a result."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 PRECISIONS = ("fp32", "bf16", "fp16")
@@ -17,6 +19,29 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "offload": {"strategy": "fsdp", "cpu_offload": True, "activation_checkpointing": True},
 }
 """`single` runs on one rank, and the others on several."""
+CORE = (
+    "out-of-memory/linear/fp32/ddp",
+    "plan/causal/auto/zero1",
+    "attention/padded/fp32/ddp",
+    "fp16-weights/causal/fp16/ddp",
+    "bf16-weights/causal/auto/ddp",
+    "gradients/causal/fp32/ddp",
+    "gradients/causal/bf16/ddp",
+    "gradients/classifier/fp16/ddp",
+    "gradients/seq2seq/fp16/zero1",
+    "gradients/lora/fp16/checkpointing",
+    "gradients/seq2seq/bf16/graphs",
+    "gradients/causal/fp16/fsdp",
+    "long-tail/causal/fp32/graphs",
+    "long-tail/causal/fp16/graphs",
+    "dropout/masked/fp16/graphs",
+    "dropout/gpt2/fp32/graphs",
+    "dropout/seq2seq/fp16/graphs",
+)
+"""The cases of `abreast doctor --gpu`. They share one start of the workers, which costs as much as eight."""
+CORE_SECONDS = 170
+STARTED = "started"
+"""The file that the workers make before their first case."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +58,9 @@ class Case:
     @property
     def options(self) -> dict[str, Any]:
         return {"precision": self.precision, "activation_checkpointing": False, **LAYOUTS[self.layout]}
+
+    def result_file(self, folder: Path) -> Path:
+        return folder / f"{self.name.replace('/', '_')}.json"
 
 
 def all_cases() -> list[Case]:
@@ -54,9 +82,23 @@ def all_cases() -> list[Case]:
         Case("plan", "causal", "auto", "single"),
         Case("plan", "seq2seq", "auto", "single"),
         Case("plan", "causal", "auto", "zero1"),
+        Case("attention", "padded", "fp32", "ddp"),
+        Case("fp16-weights", "causal", "fp16", "ddp"),
+        Case("bf16-weights", "causal", "auto", "ddp"),
         *gradients,
+        *(Case("long-tail", "causal", precision, "graphs") for precision in ("fp32", "fp16")),
+        *(
+            Case("dropout", model, precision, "graphs")
+            for model in ("masked", "gpt2", "seq2seq")
+            for precision in ("fp32", "fp16")
+        ),
         Case("plan", "causal", "auto", "fsdp"),
     ]
+
+
+def named_cases(names: Iterable[str]) -> list[Case]:
+    cases = {case.name: case for case in all_cases()}
+    return [cases[name] for name in names]
 
 
 @dataclass(frozen=True)
@@ -69,7 +111,7 @@ class Result:
 
 
 def judge(case: Case, measured: float, limit: float, summary: dict[str, Any], note: str = "") -> Result:
-    """Passes a run that is within the limit, ran as the case asked, and lost no fast path in its trial."""
+    """Pass a run that is within the limit, ran as the case asked, and lost no fast path in its trial."""
     fast_paths = summary.get("fast_paths", {})
     faults = [
         f"{name} stood down: {reason}"
@@ -77,8 +119,9 @@ def judge(case: Case, measured: float, limit: float, summary: dict[str, Any], no
         if isinstance(reason, str) and reason.startswith("its trial")
     ]
     ran = summary | {"compile": fast_paths.get("compiled"), "cuda_graphs": fast_paths.get("cuda_graphs")}
-    faults += [
-        f"{name} was {ran[name]}, not {wanted}"
+    # A path that stood down is the cause of what else differs.
+    faults = faults or [
+        f"{name} was not {wanted}: {ran[name]}"
         for name, wanted in case.options.items()
         if wanted != "auto" and ran[name] != wanted
     ]

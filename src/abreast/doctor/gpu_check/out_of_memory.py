@@ -10,10 +10,10 @@ import psutil
 import torch
 from torch import nn
 
-import abreast
-from benchmarks.gpu_check import reference
-from benchmarks.gpu_check.cases import Case, Result
-from benchmarks.gpu_check.rank import Rank
+from abreast.doctor.gpu_check import reference
+from abreast.doctor.gpu_check.cases import Case, Result
+from abreast.doctor.gpu_check.rank import Rank
+from abreast.engine.engine import Engine
 
 VOCABULARY, TOKENS, EXAMPLES_PER_RANK = 2**14, 128, 32
 ROOM_BYTES = 288 * 2**20
@@ -45,7 +45,7 @@ def check_out_of_memory(case: Case, rank: Rank) -> Result | None:
             torch.cuda.empty_cache()
             options["memory_limit"] = torch.cuda.memory_reserved(rank.device) + ROOM_BYTES
             limits.callback(torch.cuda.set_per_process_memory_fraction, 1.0, rank.device)
-        engine = abreast.Engine(
+        engine = Engine(
             model,
             optimizer=lambda parameters: torch.optim.SGD(parameters, LEARNING_RATE),
             loss=recorded_loss,

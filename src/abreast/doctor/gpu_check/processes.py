@@ -1,7 +1,7 @@
 """Starts the check's child processes, and kills them when their time is up."""
 
 import os
-import socket
+import random
 import subprocess
 import sys
 import time
@@ -12,11 +12,14 @@ from pathlib import Path
 
 import psutil
 
-CHECKOUT = Path(__file__).resolve().parents[2]
+from abreast.errors import JobError
+from abreast.launcher.rendezvous.addresses import LOOPBACK_ADDRESS, listen
+from abreast.launcher.rendezvous.discovery import PORTS
+
 SHARED_CARD_VARIABLES = {"NCCL_NET": "Socket", "NCCL_MNNVL_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
 
 
-class CheckError(Exception):
+class CheckError(JobError):
     """A child process failed, or did not end in time."""
 
 
@@ -28,7 +31,7 @@ class Job:
     logs: list[Path]
 
     def wait(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
-        """Returns when `until()` holds or every command has succeeded."""
+        """Return when `until()` holds or every command has succeeded."""
         deadline = time.monotonic() + seconds
         while True:
             statuses = [process.poll() for process in self.processes]
@@ -41,8 +44,13 @@ class Job:
                 raise CheckError(f"Killed after {seconds:.0f} s without a result, see {self.logs[0].name}.")
             time.sleep(0.02)
 
+    def wait_for(self, file: Path, seconds: float) -> None:
+        self.wait(seconds, until=file.exists)
+        if not file.exists():
+            raise CheckError(f"The workers ended without a result, see {self.logs[0].name}.")
+
     def kill(self) -> None:
-        """Sends SIGKILL to the commands and to their workers."""
+        """Send SIGKILL to the commands and to their workers."""
         victims = []
         for process in self.processes:
             if process.poll() is None:
@@ -68,7 +76,7 @@ class Runner:
         self._deadline = time.monotonic() + time_limit
         self._jobs = 0
         self._environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, [CHECKOUT, *sys.path])),
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "ABREAST_CACHE": str(folder / "cache"),
             "OMP_NUM_THREADS": "1",  # more threads gain nothing on tiny models, and spin on a busy machine
             "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0",  # NVIDIA's containers set it, which turns fp32 into TF32
@@ -87,9 +95,14 @@ class Runner:
         """The time that the next case may take."""
         return max(0, min(self._case_limit, self.seconds_left))
 
+    @property
+    def start_seconds(self) -> float:
+        """The time that a process may take to load its libraries, which a cold disk makes slow."""
+        return max(0, min(2 * self._case_limit, self.seconds_left))
+
     @contextmanager
     def python(self, name: str, *commands: tuple[list[str], dict[str, str]]) -> Iterator[Job]:
-        """Starts an interpreter for each pair of arguments and variables. None outlives the block."""
+        """Start an interpreter for each pair of arguments and variables. None outlives the block."""
         self._jobs += 1
         job = Job([], [])
         with ExitStack() as stack:
@@ -99,6 +112,7 @@ class Runner:
                 job.processes.append(
                     subprocess.Popen(
                         [sys.executable, *arguments],
+                        cwd=self.folder,  # where no file of the user's can hide a module
                         env=self._environment | variables,
                         stdin=subprocess.DEVNULL,
                         stdout=stack.enter_context(job.logs[-1].open("wb")),
@@ -109,14 +123,14 @@ class Runner:
 
     @contextmanager
     def abreast(self, command: str, ranks: int, *arguments: str) -> Iterator[Job]:
-        """Starts `abreast COMMAND` on so many ranks.
+        """Start `abreast COMMAND` on so many ranks.
 
         NCCL refuses two ranks on one GPU only if their hosts are the same, and NCCL_HOSTID overrides a host's
         identity. So ranks that share a card start as nodes of one device each, which meet over loopback.
         """
         start = ["-m", "abreast", command]
         if self.shares_card and ranks > 1:
-            start += ["--devices=1", f"--nodes={ranks}", "--master_addr=127.0.0.1"]
+            start += ["--devices=1", f"--nodes={ranks}", f"--master_addr={LOOPBACK_ADDRESS}"]
             start += [f"--master_port={_free_port()}"]
             commands = [
                 (
@@ -132,8 +146,11 @@ class Runner:
 
 
 def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Any connection could take a port that the kernel hands out before node 0 listens, so avoid those."""
+    for port in random.sample(PORTS, len(PORTS)):
+        with suppress(OSError), listen(LOOPBACK_ADDRESS, port):
+            return port
+    raise CheckError(f"No port from {PORTS[0]} to {PORTS[-1]} can be opened on {LOOPBACK_ADDRESS}.")
 
 
 def _last_words(log: Path) -> str:

@@ -1,7 +1,7 @@
 """The models' shapes and their random data."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 VOCABULARY = 203
@@ -14,6 +14,8 @@ class Workload:
     auto_class: str
     model_type: str
     config: dict[str, Any]
+    dropout: dict[str, float] = field(default_factory=dict)
+    """The config's fields that turn on attention's dropout, and where possible no other."""
 
 
 _TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "eos_token_id": 1}
@@ -43,19 +45,40 @@ _T5 = _TOKENS | {
     "decoder_start_token_id": 0,
     "feed_forward_proj": "gated-gelu",  # with ReLU, rounding can switch a unit's whole gradient on or off
 }
+_GPT2 = _TOKENS | {
+    "n_embd": 64,
+    "n_layer": 2,
+    "n_head": 2,
+    "n_positions": 256,
+    "initializer_range": 0.1,
+    "bos_token_id": 1,
+    "embd_pdrop": 0.0,
+    "resid_pdrop": 0.0,
+}
+# Gemma 2's soft cap keeps its batches padded. Its attention outweighs all else at this length.
+_GEMMA2 = _BLOCKS | {
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 16,
+    "max_position_embeddings": 1024,
+}
 WORKLOADS = {
     "causal": Workload("causal-lm", "AutoModelForCausalLM", "llama", _LLAMA),
     "lora": Workload("causal-lm", "AutoModelForCausalLM", "llama", _LLAMA),
-    "seq2seq": Workload("seq2seq", "AutoModelForSeq2SeqLM", "t5", _T5),
+    "seq2seq": Workload("seq2seq", "AutoModelForSeq2SeqLM", "t5", _T5, {"dropout_rate": 0.3}),
     "classifier": Workload(
         "classification", "AutoModelForSequenceClassification", "bert", _BERT | {"num_labels": 3}
     ),
-    "masked": Workload("masked-lm", "AutoModelForMaskedLM", "bert", _BERT),
+    "masked": Workload(
+        "masked-lm", "AutoModelForMaskedLM", "bert", _BERT, {"attention_probs_dropout_prob": 0.5}
+    ),
+    "gpt2": Workload("causal-lm", "AutoModelForCausalLM", "gpt2", _GPT2, {"attn_pdrop": 0.5}),
+    "padded": Workload("causal-lm", "AutoModelForCausalLM", "gemma2", _GEMMA2),
 }
 
 
-def uneven_rows(task: str, count: int) -> list[dict[str, Any]]:
-    """Most are short. Every eighth is longer than the 128 tokens of a flash attention tile."""
+def uneven_rows(task: str, count: int, long_every: int = 8) -> list[dict[str, Any]]:
+    """Most are short. One in `long_every` is longer than the 128 tokens of a flash attention tile."""
     draw = random.Random(0)
 
     def ids(length: int) -> list[int]:
@@ -63,7 +86,7 @@ def uneven_rows(task: str, count: int) -> list[dict[str, Any]]:
 
     rows = []
     for number in range(count):
-        tokens = ids(draw.randint(129, 150) if number % 8 == 2 else draw.randint(4, 40))
+        tokens = ids(draw.randint(129, 150) if number % long_every == 2 else draw.randint(4, 40))
         labels: Any
         if task == "seq2seq":
             labels = ids(draw.randint(2, 16))

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -13,14 +14,26 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from benchmarks.gpu_check.batches import STARTED, result_file
-from benchmarks.gpu_check.cases import Result, all_cases
-from benchmarks.gpu_check.gradients import check_gradients, saved_model
-from benchmarks.gpu_check.memory_plan import check_plan
-from benchmarks.gpu_check.out_of_memory import check_out_of_memory
-from benchmarks.gpu_check.rank import Rank
+from abreast.doctor.gpu_check.cases import STARTED, Case, Result, named_cases
+from abreast.doctor.gpu_check.dropout import check_dropout
+from abreast.doctor.gpu_check.gradients import check_gradients, saved_model
+from abreast.doctor.gpu_check.memory import check_attention, check_plan
+from abreast.doctor.gpu_check.out_of_memory import check_out_of_memory
+from abreast.doctor.gpu_check.rank import Rank
+from abreast.doctor.gpu_check.trainer import check_bf16_weights, check_fp16_weights
+from abreast.doctor.gpu_check.workloads import WORKLOADS
+from abreast.files import write_whole
 
-CHECKS = {"gradients": check_gradients, "out-of-memory": check_out_of_memory, "plan": check_plan}
+CHECKS: dict[str, Callable[[Case, Rank], Result | None]] = {
+    "gradients": check_gradients,
+    "long-tail": check_gradients,
+    "dropout": check_dropout,
+    "fp16-weights": check_fp16_weights,
+    "bf16-weights": check_bf16_weights,
+    "out-of-memory": check_out_of_memory,
+    "plan": check_plan,
+    "attention": check_attention,
+}
 SECONDS_FOR_PEERS_TO_FAIL = 15
 
 
@@ -32,26 +45,24 @@ def main(folder: Path, case_seconds: float, names: list[str]) -> None:
     rank = Rank(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), device, folder)
     store = dist.FileStore(str(folder / "errors"))
     store.set_timeout(timedelta(seconds=SECONDS_FOR_PEERS_TO_FAIL))
-    cases = {case.name: case for case in all_cases()}
-    for name in names:
-        if cases[name].check == "gradients":
-            saved_model(cases[name].model, rank)
+    cases = named_cases(names)
+    for case in cases:
+        if case.model in WORKLOADS:
+            saved_model(case.model, rank)
     (folder / STARTED).touch()
-    for name in names:
-        print("case", name, flush=True)
+    for case in cases:
+        print("case", case.name, flush=True)
         faulthandler.dump_traceback_later(0.7 * case_seconds)  # so that the log shows where a case hung
         try:
-            result = CHECKS[cases[name].check](cases[name], rank)
+            result = CHECKS[case.check](case, rank)
         except Exception as error:
             traceback.print_exc()
             result = Result("fail", note=f"{type(error).__name__}: {error}"[:500])
-            if not can_go_on(store, name, result.note, rank):
+            if not can_go_on(store, case.name, result.note, rank):
                 raise
         if rank.number == 0:
             assert result is not None
-            partial = folder / "result.partial"
-            partial.write_text(json.dumps(asdict(result)))
-            partial.replace(result_file(folder, cases[name]))
+            write_whole(case.result_file(folder), json.dumps(asdict(result)))
         gc.collect()
 
 

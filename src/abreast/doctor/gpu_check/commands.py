@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
-from benchmarks.gpu_check.cases import Case, Result, judge
-from benchmarks.gpu_check.processes import Runner
-from benchmarks.gpu_check.workloads import WORKLOADS, memory_options, uneven_rows
+from abreast.doctor.gpu_check.cases import Case, Result, judge
+from abreast.doctor.gpu_check.processes import Runner
+from abreast.doctor.gpu_check.workloads import WORKLOADS, memory_options, uneven_rows
 
 STEPS, SAVE_STEPS = 40, 5
 

@@ -1,0 +1,1 @@
+"""Trains small random models on this machine's devices and checks the results. See docs/gpu-check.md."""
