@@ -172,6 +172,7 @@ def plan(args: Any = None, *, hardware: str | None = None, **options: Any) -> di
 def __getattr__(name: str) -> Any:
     """Import these names only when they are used, since they load large libraries."""
     if name in _MODULES:
+        importlib.import_module("abreast.unix")  # so that Windows is refused before they load
         return getattr(importlib.import_module(f"abreast.{_MODULES[name]}"), name)
     if name == "sagemaker":
         return importlib.import_module("abreast.sagemaker")

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import abreast.unix  # noqa: F401
 from abreast.checkpoints.store import CheckpointStore
 
 

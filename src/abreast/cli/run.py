@@ -9,9 +9,7 @@ from abreast.cli.flags import setting_flag
 from abreast.errors import UsageError, did_you_mean
 from abreast.options.resolution import option_name
 from abreast.options.settings import LaunchOptions
-from abreast.scripts.command import run_script
 from abreast.scripts.main_module import UserScript
-from abreast.scripts.supervise import tell
 
 _TORCHRUN_NAMES = {"nproc_per_node": "devices", "nnodes": "nodes"}
 _NEEDLESS = ("rdzv_backend", "rdzv_id")
@@ -58,6 +56,8 @@ class _RunCommand(click.Command):
 
 def _translated(name: str, value: str) -> dict[str, str]:
     if name in _NEEDLESS:
+        from abreast.scripts.supervise import tell
+
         tell(f"{name} is not needed: the nodes meet at master_addr.")
         return {}
     if name == "rdzv_endpoint":
@@ -92,4 +92,7 @@ def run(
     if not words:
         raise UsageError("Nothing to run. Name a script, as in: abreast run --devices 2 train.py --epochs 3")
     given = {name: values[-1] for name, values in flags.items() if values}
+
+    from abreast.scripts.command import run_script  # Needs Linux, which the help does not.
+
     run_script(UserScript(words[0], is_module, words[1:]), given, config_file, output_dir)
