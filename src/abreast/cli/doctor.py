@@ -1,6 +1,7 @@
 """`abreast doctor`"""
 
 import json
+import os
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -72,9 +73,12 @@ def doctor(as_json: bool, gpu: bool, time_limit: float | None, **flags: str | No
 
 
 def _check_gpus(devices: int | None, time_limit: float | None, as_json: bool) -> int:
+    from abreast.cluster.schedulers import find_task
     from abreast.doctor.gpu_check.cases import CORE, CORE_SECONDS, named_cases
     from abreast.doctor.gpu_check.driver import run_check
 
+    if (task := find_task(os.environ)) and task.count > 1:
+        raise UsageError(f"--gpu starts its own workers. Run it as one task, not as {task.count}.")
     report = run_check(named_cases(CORE), time_limit or CORE_SECONDS, devices, own_cards=True)
     click.echo(json.dumps(report.as_json(), indent=2) if as_json else report.as_summary())
     return 0 if report.ok else 1
