@@ -125,5 +125,5 @@ def judge(case: Case, measured: float, limit: float, summary: dict[str, Any], no
         for name, wanted in case.options.items()
         if wanted != "auto" and ran[name] != wanted
     ]
-    status = "pass" if measured <= limit and not faults else "fail"
-    return Result(status, measured, limit, "; ".join(filter(None, [*faults, note])), fast_paths)
+    note = "; ".join(filter(None, [*faults, note]))
+    return Result("pass" if measured <= limit and not faults else "fail", measured, limit, note, fast_paths)

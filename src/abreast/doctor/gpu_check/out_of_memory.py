@@ -69,7 +69,8 @@ def check_out_of_memory(case: Case, rank: Rank) -> Result | None:
         return Result("fail", note="No micro-batch was redone, so the memory limit had no effect.")
     for example in examples:
         (summed_loss(plain, example[None]) / (len(examples) * TOKENS)).backward()
-    expected = {name: -LEARNING_RATE * weight.grad for name, weight in plain.named_parameters()}
+    gradients: dict[str, Any] = {name: weight.grad for name, weight in plain.named_parameters()}
+    expected = {name: -LEARNING_RATE * gradient for name, gradient in gradients.items()}
     updates = {name: after[name] - weight.detach() for name, weight in plain.named_parameters()}
     error, _ = reference.worst_error(updates, expected, after)
     note = f"failed at {attempted[0]:,} tokens a micro-batch, redone at {attempted[-1]:,}"
