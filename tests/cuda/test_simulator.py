@@ -10,6 +10,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from simulated_cuda.build import check_torch
+from support.running import on_ranks
+
+from abreast.cluster.ranks import join_ranks
 
 aten = torch.ops.aten
 
@@ -114,6 +117,10 @@ REFUSALS = {
     "max_seqlen over the tokens": (
         lambda x: efficient(attention_inputs(30), [10, 20], 64).sum().backward(),
         "Invalid max_seqlen_k:64",
+    ),
+    "scaled bf16 gradients": (
+        lambda x: torch._amp_foreach_non_finite_check_and_unscale_([x.bfloat16()], x[0, :1], x[1, :1]),
+        "not implemented for 'BFloat16'",
     ),
     "too much memory": (lambda x: torch.empty(2**40, device="cuda"), "out of memory"),
 }
@@ -260,6 +267,32 @@ def test_what_nccl_refuses_raises():
                 dist.all_reduce(tensor)
     finally:
         dist.destroy_process_group()
+
+
+def exchange():
+    from simulated_cuda.counting import counted
+
+    ranks = join_ranks()
+    whole, part = torch.ones(100, device=ranks.device), torch.ones(50, device=ranks.device)
+    calls = [
+        lambda: dist.all_reduce(whole),
+        lambda: dist.broadcast(whole, 0),
+        lambda: dist.all_gather_into_tensor(whole, part),
+        lambda: dist.reduce_scatter_tensor(part, whole),
+        lambda: dist.all_to_all_single(torch.empty_like(whole), whole),
+    ]
+    figures = []
+    for call in calls:
+        with counted() as counts:
+            call()
+        figures.append((counts.collectives, counts.exchanged_bytes))
+    return figures
+
+
+@pytest.mark.simulated
+@pytest.mark.two_gpus
+def test_collectives_count_the_bytes_that_pass_over_a_link(tmp_path):
+    assert on_ranks(2, tmp_path, exchange) == [[(1, 400), (1, 400), (1, 200), (1, 200), (1, 200)]] * 2
 
 
 @pytest.mark.parametrize("version", ["2.13.0", "2.13.0+cu130", "2.11.0+cpu"])

@@ -24,8 +24,7 @@ def check_torch(version: str) -> None:
     if version != TORCH:
         raise SystemExit(
             f"The simulated CUDA device needs torch {TORCH}, a build without CUDA, but this is {version}. "
-            f"Install it from PyTorch's CPU index: pip install torch=={TORCH} "
-            "--index-url https://download.pytorch.org/whl/cpu"
+            f"Run pip install torch=={TORCH}, with the --index-url that PyTorch gives for its CPU builds."
         )
 
 

@@ -5,19 +5,19 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.hooks import RemovableHandle
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from simulated_cuda.native import backend
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 _wait_places: Counter[str] = Counter()
 attention_kernels: Counter[str] = Counter()
+_captures = 0
 
 
 @dataclass
@@ -26,6 +26,8 @@ class Counts:
 
     launches: int = 0
     """One for each operator, copy or replayed graph. A real operator may launch several kernels."""
+    captures: int = 0
+    """Graphs that were captured. torch waits for the device before each."""
     replays: int = 0
     waits: int = 0
     collectives: int = 0
@@ -42,7 +44,10 @@ class Counts:
 
 def counts_so_far() -> Counts:
     return Counts(
-        **backend.counts(), wait_places=_wait_places.copy(), attention_kernels=attention_kernels.copy()
+        **backend.counts(),
+        captures=_captures,
+        wait_places=_wait_places.copy(),
+        attention_kernels=attention_kernels.copy(),
     )
 
 
@@ -74,15 +79,29 @@ def log_steps(folder: Path) -> None:
     _after_each_step(log)
 
 
-def _after_each_step(receive: Callable[[Counts], None]) -> RemovableHandle:
-    last = counts_so_far()
+def _after_each_step(receive: Callable[[Counts], None]) -> ExitStack:
+    """Return a context whose end removes the hooks. ZeRO's step holds another optimizer's."""
+    last, outermost = counts_so_far(), None
 
-    def report(*_: object) -> None:
-        nonlocal last
-        before, last = last, counts_so_far()
-        receive(last - before)
+    def before(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        nonlocal outermost
+        outermost = outermost or optimizer
 
-    return register_optimizer_step_post_hook(report)
+    def after(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        nonlocal last, outermost
+        if optimizer is outermost:
+            earlier, last, outermost = last, counts_so_far(), None
+            receive(last - earlier)
+
+    hooks = ExitStack()
+    hooks.enter_context(register_optimizer_step_pre_hook(before))
+    hooks.enter_context(register_optimizer_step_post_hook(after))
+    return hooks
+
+
+def note_capture() -> None:
+    global _captures
+    _captures += 1
 
 
 def note_wait(reason: str) -> None:
