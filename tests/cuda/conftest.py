@@ -12,6 +12,7 @@ if os.environ.get("SIMULATED_CUDA") and not IS_SIMULATED:  # or the whole tier w
     raise pytest.UsageError("SIMULATED_CUDA needs tests/simulated_cuda/startup on PYTHONPATH.")
 
 
+@pytest.hookimpl(tryfirst=True)  # before any fixture starts workers
 def pytest_runtest_setup(item):
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA device; `make test-cuda` simulates one")
@@ -29,3 +30,8 @@ def counted():
     from simulated_cuda.counting import counted
 
     return counted
+
+
+@pytest.fixture(scope="session")
+def is_simulated():
+    return IS_SIMULATED
