@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from support import tiny
-from support.running import attempt_for, has_gpus, job_for, on_ranks
+from support.running import attempt_for, job_for, on_ranks
 
 from abreast.cluster.devices import to_device
 from abreast.cluster.ranks import join_ranks
@@ -14,8 +14,6 @@ from abreast.engine.gradient_cache import GradientCache
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.run.objects import UserObjects
 from abreast.training.loop import Loop
-
-pytestmark = pytest.mark.skipif(not has_gpus(1), reason="needs a GPU")
 
 ROWS = 8
 _TEXTS = list(zip(*(tiny.sentences(ROWS, seed, 7) for seed in range(3)), strict=True))
@@ -129,7 +127,7 @@ def exchange(splits):
     return results
 
 
-@pytest.mark.skipif(not has_gpus(2), reason="needs two GPUs")
+@pytest.mark.two_gpus
 def test_ranks_exchange_representations_in_order_and_without_waiting(tmp_path):
     splits = [[[2, 0], [1]], [[], [1, 2, 0]], [[0, 1, 2], []]]
     assert on_ranks(2, tmp_path, exchange, splits) == [[[0, 8, 24]] * 3] * 2
