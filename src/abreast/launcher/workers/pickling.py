@@ -1,5 +1,6 @@
 """Pickles a function and its arguments for a fresh interpreter, and the result for the launcher."""
 
+import importlib
 import io
 import linecache
 import marshal
@@ -25,7 +26,16 @@ _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDiction
 _received_classes: dict[type, int] = {}
 
 
-class _CallPickler(cloudpickle.Pickler):
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle refuses a subclass of module, which `torch.backends` and its parts are.
+        is_special_module = isinstance(value, ModuleType) and type(value) is not ModuleType
+        if is_special_module and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
+class _CallPickler(_Pickler):
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         self.classes: dict[int, type] = {}
@@ -56,7 +66,7 @@ class _CallPickler(cloudpickle.Pickler):
         return reduced
 
 
-class _ResultPickler(cloudpickle.Pickler):
+class _ResultPickler(_Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value in _received_classes:
             # Sent back by value, its copy of the methods and their globals would replace the caller's.
@@ -81,7 +91,7 @@ def write_call(
             ) from error
         _sent_classes.update(pickler.classes)
         cells = {name: linecache.getlines(name) for name in pickler.code_files if not os.path.exists(name)}
-        cloudpickle.dump((pickler.classes, cells), file)
+        _Pickler(file).dump((pickler.classes, cells))
 
 
 def run_call(path: Path) -> Any:
