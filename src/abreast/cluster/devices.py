@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from abreast.cluster.drivers import nvidia_smi, require_kernels, require_no_unusable_gpus
-from abreast.compat.torch import cpu_has_bf16
+from abreast.compat.torch import cpu_has_bf16, reconcile_tf32, set_tf32
 from abreast.errors import UsageError
 from abreast.options import Precision
 
@@ -24,6 +24,8 @@ _M_MMAP_THRESHOLD = -3
 SMALL_KERNEL_CACHES = {"LRU_CACHE_CAPACITY": "32", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32"}
 """In bf16 a CPU keeps a kernel for each shape. At the usual 1,024, lengths that vary fill a gigabyte."""
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_memory_fractions = [1.0]
+"""The whole card, and then the cap of each `limited_memory` that is open."""
 
 
 @dataclass(frozen=True)
@@ -105,16 +107,17 @@ def bind_device(local_rank: int) -> torch.device:
     return torch.device("cuda", local_rank)
 
 
-def configure_kernels(*, deterministic: bool, tf32: bool) -> None:
+def configure_kernels(*, deterministic: bool, tf32: bool | None) -> None:
+    """With `tf32` None, products and convolutions keep the precision that the process has chosen."""
     for name, value in SMALL_KERNEL_CACHES.items():
         os.environ.setdefault(name, value)
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    if tf32:
-        torch.backends.cuda.matmul.fp32_precision = "tf32"
-    elif torch.backends.cuda.matmul.fp32_precision == "tf32":  # NVIDIA's containers turn it on by a variable
-        torch.set_float32_matmul_precision("highest")
+    if tf32 is None:
+        reconcile_tf32()
+    else:
+        set_tf32(products=tf32, convolutions=tf32)
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
@@ -189,11 +192,28 @@ def release_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def limit_memory(device: torch.device, limit_bytes: int) -> None:
-    """Cap a GPU's memory, so that going over is an out-of-memory error from which the step recovers."""
-    if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, limit_bytes / total), device)
+@contextmanager
+def limited_memory(device: torch.device, limit_bytes: int | None) -> Iterator[None]:
+    """Cap a GPU's memory inside, so that going over is an out-of-memory error from which a step recovers."""
+    if device.type != "cuda" or not limit_bytes:
+        yield
+        return
+    total = torch.cuda.get_device_properties(device).total_memory
+    _memory_fractions.append(min(_memory_fractions[-1], limit_bytes / total))
+    try:
+        torch.cuda.set_per_process_memory_fraction(_memory_fractions[-1], device)
+        yield
+    finally:
+        _memory_fractions.pop()
+        torch.cuda.set_per_process_memory_fraction(_memory_fractions[-1], device)
+
+
+def room_for(model: torch.nn.Module, device: torch.device, limit_bytes: int | None) -> int:
+    """Return the bytes that `model` can have on this process's GPU, with those that its weights have now."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    held = sum(weight.nbytes for weight in model.parameters() if weight.device == device)
+    room = torch.cuda.mem_get_info(device)[0] + cached + held
+    return min(room, limit_bytes or room)
 
 
 def free_gpu_bytes(count: int) -> int:

@@ -78,6 +78,32 @@ def cpu_has_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
+def tf32_in_use() -> tuple[bool, bool]:
+    """Return whether a GPU's fp32 products, and its convolutions, are computed in TF32."""
+    backends: Any = torch.backends
+    return backends.cuda.matmul.fp32_precision == "tf32", backends.cudnn.conv.fp32_precision == "tf32"
+
+
+def set_tf32(products: bool, convolutions: bool) -> None:
+    """Set TF32 so that torch's old and new switches agree. Otherwise reading an old one raises.
+
+    The old setters write both kinds, except for the general new ones from which the others inherit.
+    """
+    backends: Any = torch.backends
+    backends.fp32_precision = backends.cudnn.fp32_precision = "none"
+    torch.set_float32_matmul_precision("highest")  # which also covers the CPU's switch
+    backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32 = products, convolutions
+
+
+def reconcile_tf32() -> None:
+    """Keep TF32 as it is, but set it anew if torch's switches disagree, as transformers leaves them."""
+    try:
+        torch.get_float32_matmul_precision()
+        _ = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    except RuntimeError:  # torch has no other way to ask whether they agree
+        set_tf32(*tf32_in_use())
+
+
 def cuda_addmm_mixed(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     """Do `total += left @ right` on a GPU, where `total` is in fp32 and the factors are in bf16 or fp16."""
     if torch.__version__ >= "2.10":  # which its pre-releases are not

@@ -11,11 +11,14 @@ compute differently from the rank that loads it.
 
 
 def turn_off_hub_kernels(model: Any) -> None:
-    """Undo the hub kernels of a loaded model, which it would fetch anew at each `train()` and `eval()`."""
-    if model.device.type == "meta":  # which the public setter refuses
-        model._use_kernels = False
-    elif model.use_kernels:
-        model.use_kernels = False
+    """Undo the hub kernels of each transformers model in a module, which `train()` would fetch anew."""
+    for part in model.modules():
+        if not vars(part).get("_use_kernels"):
+            continue
+        if part.device.type == "meta":  # which the public setter refuses
+            part._use_kernels = False
+        else:
+            part.use_kernels = False
 
 
 def enable_activation_checkpointing(model: Any) -> None:

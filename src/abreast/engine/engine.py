@@ -1,6 +1,7 @@
 """`Engine`, through which `abreast.train` and a user's own loop step, evaluate and save."""
 
 import copy
+import functools
 import json
 import os
 import sys
@@ -17,7 +18,7 @@ from torch import nn
 from abreast.checkpoints import open_store
 from abreast.checkpoints.locks import process_owner
 from abreast.closed_output import discard_closed_output
-from abreast.cluster.devices import limit_memory
+from abreast.cluster.devices import limited_memory
 from abreast.cluster.heartbeat import note_first_step, note_progress
 from abreast.cluster.ranks import join_ranks
 from abreast.cluster.signals import defer_stops, stop_signal
@@ -29,6 +30,7 @@ from abreast.engine.state import EngineState
 from abreast.engine.step import Collate, Loss, StepRunner, checked_loss
 from abreast.engine.store_lock import StoreLock
 from abreast.errors import UsageError
+from abreast.models.float16 import refuse_trained_float16
 from abreast.models.model_object import require_trainable_module
 from abreast.models.saving import save_weights
 from abreast.options import resolve
@@ -64,7 +66,7 @@ class Engine:
     collate: list of examples -> batch. The engine moves the batch to the device.
     batch_size: examples in a step, over all devices.
     length: example -> tokens, to balance the devices. By default that of its `input_ids`, or else 1.
-    scheduler: optimizer -> scheduler, which is stepped after each step.
+    scheduler: optimizer -> scheduler, which is stepped after each step that fp16 does not skip.
 
     `mechanics`, `runner` and `state` are for abreast's own loop, which has a plan, and may change.
     """
@@ -116,13 +118,14 @@ class Engine:
             length,
         )
         ranks.require_exchange()
-        if settings.memory_limit:
-            limit_memory(ranks.device, settings.memory_limit)
-        if mechanics is None:
-            require_trainable_module(model)
-            mechanics, notices = mechanics_for_loop(model, settings, ranks)
-            self._notify(*notices)
-        self._strategy = build_strategy(model, ranks, mechanics.layout, optimizer, mechanics.precision)
+        self._within_limit = functools.partial(limited_memory, ranks.device, settings.memory_limit)
+        with self._within_limit():
+            if mechanics is None:
+                require_trainable_module(model)
+                refuse_trained_float16(model)
+                mechanics, notices = mechanics_for_loop(model, settings, ranks)
+                self._notify(*notices)
+            self._strategy = build_strategy(model, ranks, mechanics.layout, optimizer, mechanics.precision)
         if (
             mechanics.layout.strategy == "fsdp"
             and (name := type(self.optimizer).__name__) in _NEED_WHOLE_MATRICES
@@ -214,17 +217,18 @@ class Engine:
             note_first_step()
             self._has_stepped = True
         state, progress, layout = self.state, self.state.progress, self.runner.layout
-        with self.runner.stopwatch.running():
-            result = self.runner.train(progress.steps + 1, step.examples, self._collate, self._loss)
+        with self.runner.stopwatch.running(), self._within_limit():
+            result = self.runner.train(
+                progress.steps + 1, step.examples, self._collate, self._loss, state.settle_schedule
+            )
         note_progress()
         if self.runner.layout != layout:
             budget = f"micro_batch_tokens {self.runner.layout.micro_batch_tokens}"
             self._notify(f"Step {result.step} ran out of memory, and was redone with {budget}.")
-        if state.scheduler is not None:
-            state.scheduler.step()
         progress.steps, progress.epoch, progress.examples = result.step, step.epoch, step.end
         progress.finished_epochs = step.epoch + 1 if step.end == progress.epoch_size else step.epoch
         state.require_finite()  # of the step before this one
+        state.advance_schedule(result)
         state.unchecked, state.is_resuming = result, False
         return result
 
@@ -232,11 +236,12 @@ class Engine:
         """Return the mean of `loss`, by default the training loss, over all targets; NaN without any."""
         function = checked_loss(loss, "loss") if loss else self._loss
         self.state.require_finite()
-        parts = self.runner.map(
-            lambda model, batch: [float(each) for each in function(model, batch)],
-            self._checked(examples),
-            self._collate,
-        )
+        with self._within_limit():
+            parts = self.runner.map(
+                lambda model, batch: [float(each) for each in function(model, batch)],
+                self._checked(examples),
+                self._collate,
+            )
         summed, targets = map(sum, zip(*(figures for _, figures in parts), strict=True))
         return summed / targets if targets else float("nan")
 
@@ -255,9 +260,9 @@ class Engine:
         self.state.require_finite()
         data = self._checked(examples, length)
         by_index: dict[int, T] = {}
-        for indices, results in self.runner.map(
-            lambda *given: list(function(*given)), data, collate or self._collate
-        ):
+        with self._within_limit():
+            parts = self.runner.map(lambda *given: list(function(*given)), data, collate or self._collate)
+        for indices, results in parts:
             if len(indices) != len(results):
                 raise UsageError(
                     f"predict's function gave {len(results)} results for a batch of {len(indices)} examples. "
@@ -316,6 +321,7 @@ class Engine:
         """Take the engine's hooks and gradients off the model, and unlock its folders of checkpoints."""
         self._locks.clear()
         self._strategy.close()
+        self.runner.free_graphs()  # they hold the gradients too
 
     def _exit_if_signalled(self, save: Callable[[], None]) -> None:
         # Before a step rather than after one, so that the loop's own work on the last step is done.

@@ -9,6 +9,7 @@ from torch import nn
 from abreast.cluster.devices import count_devices
 from abreast.cluster.precision import choose_precision
 from abreast.cluster.ranks import Ranks
+from abreast.compat.transformers import turn_off_hub_kernels
 from abreast.engine.shared_rows import paths_for_shared_rows
 from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.choose import verified_fast_paths
@@ -28,6 +29,7 @@ class Mechanics:
     @classmethod
     def verified(cls, setup: Setup, ranks: Ranks) -> "Mechanics":
         """Try the fast paths for this setup. Every rank calls this."""
+        turn_off_hub_kernels(setup.model)  # they would replace layers after the trials
         choose = paths_for_shared_rows if setup.layout.context_parallel > 1 else verified_fast_paths
         return cls(setup.precision, setup.layout, choose(setup, ranks), setup.keeps_casts)
 

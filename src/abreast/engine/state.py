@@ -1,8 +1,9 @@
 """Everything that an Engine stores in a checkpoint, and how it takes that back on any number of devices."""
 
 import functools
+import math
 import warnings
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from abreast.checkpoints.io import read_tensors
 from abreast.cluster.devices import release_memory
+from abreast.engine.scheduling import step_undoably
 from abreast.errors import UsageError
 from abreast.options import Precision
 from abreast.parallel import state as sharded_state
@@ -28,6 +30,8 @@ class Progress:
     """How many examples of `epoch` are done."""
     epoch_size: int | None = None
     finished_epochs: int = 0
+    skipped_steps: int = 0
+    """How many of `steps` overflowed in fp16. They changed no weight, and the schedule leaves them out."""
 
 
 @dataclass
@@ -42,10 +46,30 @@ class EngineState:
     is_resuming: bool = False
     """True from `restore` to the next step. Meanwhile `Engine.steps` skips the examples that are done."""
     unchecked: StepResult | None = None
+    _unsettled: tuple[StepResult, Callable[[], None]] | None = None
+    """The last step, if fp16 may have skipped it, and how to take its move of the schedule back."""
+
+    def advance_schedule(self, result: StepResult) -> None:
+        """Step the scheduler. Only the device knows yet if fp16 skipped the step, so assume it did not."""
+        if self.scheduler is None:
+            self._unsettled = (result, lambda: None) if self.loss_scale.enabled else None
+        elif self.loss_scale.enabled:
+            self._unsettled = result, step_undoably(self.scheduler, self.strategy.optimizer)
+        else:
+            self.scheduler.step()
+
+    def settle_schedule(self) -> None:
+        """Wait for the step that `advance_schedule` was given, and move back if fp16 skipped it."""
+        if self._unsettled is not None:
+            (result, undo), self._unsettled = self._unsettled, None
+            if not math.isfinite(result.grad_norm):
+                self.progress.skipped_steps += 1
+                undo()
 
     def require_finite(self) -> None:
         """Raise if the last step diverged. A bad step changes no weight, so the check can come late."""
         if self.unchecked is not None:
+            self.settle_schedule()
             self.unchecked.require_finite(self.precision)
             self.unchecked = None
 
@@ -72,6 +96,7 @@ class EngineState:
         sharded_state.restore(
             self.strategy, section["optimizer"], functools.partial(read_tensors, checkpoint)
         )
+        self._unsettled = None
         self.loss_scale.restore(section["loss_scale"])
         self.progress, self.is_resuming = Progress(**section["progress"]), True
         if self.scheduler is not None:
@@ -84,7 +109,7 @@ class EngineState:
 
     def _replay_schedule(self) -> None:
         """The schedule is rebuilt rather than stored, so that a run that is extended follows its new one."""
-        steps = self.progress.steps
+        steps = self.progress.steps - self.progress.skipped_steps
         if isinstance(self.scheduler, torch.optim.lr_scheduler.LambdaLR) and steps:
             self.scheduler.last_epoch, steps = steps - 1, 1
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # "before optimizer.step()"

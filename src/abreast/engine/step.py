@@ -76,8 +76,18 @@ class StepRunner:
             sum(p.numel() for p in strategy.model.parameters())
         )
 
-    def train(self, step: int, examples: Sequence[LazyExample], collate: Collate, loss: Loss) -> StepResult:
-        """Take step number `step`. Every rank passes all of the step's examples."""
+    def train(
+        self,
+        step: int,
+        examples: Sequence[LazyExample],
+        collate: Collate,
+        loss: Loss,
+        before_update: Callable[[], None],
+    ) -> StepResult:
+        """Take step number `step`. Every rank passes all of the step's examples.
+
+        `before_update` is called when the passes are queued, so the device stays busy if it waits.
+        """
         multiplier = self.loss_scale.multiplier(sum(example.size.targets for example in examples))
         while True:
             totals, too_large = self._accumulate(step, self.my_share(examples), collate, loss, multiplier)
@@ -91,6 +101,7 @@ class StepRunner:
         if self.ranks.size > 1:
             dist.all_reduce(totals)
         targets = torch.where(totals[1] > 0, totals[1], 1).float()
+        before_update()
         learning_rate = float(self.strategy.optimizer.param_groups[0]["lr"] or 0)
         divisor = targets * multiplier / self.strategy.averaged_over
         norm = apply_gradients(self.strategy, used, divisor, self.max_grad_norm)
@@ -240,10 +251,22 @@ class StepRunner:
         if (lowered := self.layout.with_smaller_budget(tokens)) is None:
             raise OutOfMemoryError.at(tokens)
         self.layout = lowered
-        if CudaGraphs in (paths := self.mechanics.fast_paths):
-            paths = paths.without(CudaGraphs.name, "a step ran out of memory, so its pool was given up")
-            self.mechanics, self._graphs = replace(self.mechanics, fast_paths=paths), None
+        self.give_up_graphs("a step")
+
+    def free_graphs(self) -> bool:
+        """Free this rank's CUDA graphs with their pool, until the next step. Return whether it had any."""
+        had_graphs, self._graphs = self._graphs is not None, None
+        if had_graphs:
             release_memory(self.device)
+        return had_graphs
+
+    def give_up_graphs(self, what: str) -> None:
+        """Go on without CUDA graphs, since `what` ran out of memory. Every rank calls this."""
+        self.layout = replace(self.layout, graph_pool=False)
+        if CudaGraphs in (paths := self.mechanics.fast_paths):
+            paths = paths.without(CudaGraphs.name, f"{what} ran out of memory, so its pool was given up")
+            self.mechanics = replace(self.mechanics, fast_paths=paths)
+            self.free_graphs()
 
     def my_share(self, examples: Sequence[LazyExample]) -> list[_MicroBatch]:
         sizes = [example.size for example in examples]

@@ -80,7 +80,7 @@ class ModelObject:
     def load(self, config: Any, frozen_dtype: torch.dtype, *, on_meta: bool = False) -> Any:
         """Load a copy and apply `config` to it. Unpickling is safe here, since this run wrote the file."""
         model = torch.load(self.file, "meta" if on_meta else "cpu", weights_only=False, mmap=not on_meta)
-        turn_off_hub_kernels(base_model_of(model))
+        turn_off_hub_kernels(model)
         vars(model.config).update(copy.deepcopy(vars(config)), architectures=[self.classes[0]])
         for weight in model.parameters():
             if weight.is_floating_point():

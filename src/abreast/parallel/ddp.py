@@ -75,6 +75,8 @@ class DDPStrategy(Strategy):
 
     def _build_optimizer(self, factory: OptimizerFactory) -> None:
         self.optimizer = self.local_optimizer = factory(self.parameters)
+        if self.optimizer.state:  # it may be older than the model's move, and loading puts it by the weights
+            self.optimizer.load_state_dict(self.optimizer.state_dict())
 
     def _build_buckets(self) -> None:
         """Have DDP lay out its buckets now, with the gradients as views of them.

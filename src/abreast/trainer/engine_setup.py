@@ -22,8 +22,9 @@ from abreast.parallel.splitting import Splitter
 from abreast.planner.untraced import layout_from_weights
 from abreast.planner.workload import setup_for
 from abreast.trainer.batching import Batching
+from abreast.trainer.graph_memory import has_room_for_graphs
 from abreast.trainer.stock_text import TaskReader
-from abreast.training.optimizers import parameter_groups
+from abreast.training.optimizers import parameter_groups, with_fp32_embeddings
 
 if TYPE_CHECKING:
     from abreast.trainer.trainer import Trainer
@@ -59,12 +60,15 @@ def choose_mechanics(
     else:
         weights, examples = sum(each.numel() for each in model.parameters()), _TaskExamples(batching.reader)
         sample = range(0, len(examples), max(1, len(examples) // 64))
-        mean_tokens = sum(len(examples[index]["input_ids"]) for index in sample) / len(sample)
+        sampled = [examples[index] for index in sample]
+        mean_tokens = sum(len(example["input_ids"]) for example in sampled) / len(sampled)
         splitter = Splitter(ranks.size, layout.micro_batch_tokens, ranks.kind.micro_batch_cost(weights))
         remaining = RemainingRun(examples, batch_size, steps, mean_tokens, splitter)
         obstacle = layout_obstacle(settings, layout, steps, weights * remaining.tokens_per_pass)
-        layout = replace(layout, graph_pool=bool(ranks.kind.is_gpu and settings.cuda_graphs and not obstacle))
         setup = replace(setup_for(model, batching.task, ranks.kind, precision, layout), remaining=remaining)
+        if ranks.kind.is_gpu and settings.cuda_graphs and not obstacle:
+            fits = has_room_for_graphs(setup, sampled, ranks, settings.memory_limit)
+            setup = replace(setup, layout=replace(layout, graph_pool=fits))
     mechanics = Mechanics.verified(setup, ranks)
     return mechanics, [*warnings, *notices, *mechanics.fast_paths.notices]
 
@@ -113,7 +117,6 @@ def build_engine(
         batch_size=batch_size,
         max_grad_norm=trainer.args.max_grad_norm,
         seed=settings.seed,
-        memory_limit=settings.memory_limit,
         mechanics=mechanics,
     )
     trainer.optimizer = engine.optimizer
@@ -143,6 +146,8 @@ def default_optimizer(trainer: "Trainer", parameters: Iterable[nn.Parameter]) ->
         raise UsageError(
             f"optim {args.optim.value} takes over the model's step, which abreast owns. Choose another."
         )
+    if kind.__module__.startswith("bitsandbytes") and options.get("optim_bits") == 8:
+        kind = with_fp32_embeddings(kind, trainer.model)
     return kind(groups, **options)
 
 

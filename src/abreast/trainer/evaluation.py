@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
-from abreast.cluster.devices import autocast, to_device
+from abreast.cluster.devices import autocast, configure_kernels, is_out_of_memory, limited_memory, to_device
 from abreast.cluster.heartbeat import note_progress
 from abreast.cluster.precision import choose_precision
 from abreast.cluster.ranks import Ranks, join_ranks
@@ -33,6 +33,15 @@ def run_batches(
     trainer: "Trainer", loader: Any, loss_only: bool, ignore_keys: list[str] | None
 ) -> list[BatchResult]:
     """Give each of the loader's batches to one rank. Every rank gets all the results, in order."""
+    settings = settings_of(trainer.args)[0]
+    configure_kernels(deterministic=settings.full_determinism, tf32=trainer.args.tf32)
+    with limited_memory(join_ranks().device, settings.memory_limit):
+        return _run_batches(trainer, loader, loss_only, ignore_keys)
+
+
+def _run_batches(
+    trainer: "Trainer", loader: Any, loss_only: bool, ignore_keys: list[str] | None
+) -> list[BatchResult]:
     ranks, args, engine = join_ranks(), trainer.args, trainer.engine
     batches = [[(0, index) for index in batch] for batch in loader.batch_sampler]
     if not batches:
@@ -50,14 +59,25 @@ def run_batches(
     reader = BatchReader(loader.dataset, loader.collate_fn, args.seed)
     trainer.model.eval()
     trainer.callback_handler.eval_dataloader = range(len(mine))  # a progress bar takes its length
-    results = []
-    for keys, batch in zip(mine + fillers, read_ahead(reader, mine + fillers, args), strict=True):
-        note_progress(step=False)  # a long evaluation is no hang
+    results, needed_the_pool = [], False
+
+    def predict(batch: Any) -> Any:
         inputs = to_device(batch, ranks.device)
         with torch.no_grad(), autocast(ranks.device, precision):
-            outputs = run(lambda model: _predict(trainer, model, inputs, loss_only, ignore_keys))  # noqa: B023
-        results.append(BatchResult(len(keys), *outputs))
+            return run(lambda model: _predict(trainer, model, inputs, loss_only, ignore_keys))
+
+    for keys, batch in zip(mine + fillers, read_ahead(reader, mine + fillers, args), strict=True):
+        note_progress(step=False)  # a long evaluation is no hang
+        try:
+            outputs = predict(batch)
+        except Exception as error:
+            if not (is_out_of_memory(error) and engine and engine.runner.free_graphs()):
+                raise
+            outputs, needed_the_pool = None, True  # tried again below, once the traceback has let go
+        results.append(BatchResult(len(keys), *(outputs or predict(batch))))
         trainer.control = trainer.callback_handler.on_prediction_step(args, trainer.state, trainer.control)
+    if engine and ranks.any_rank([needed_the_pool])[0]:
+        engine.runner.give_up_graphs("an evaluation")
     by_rank = ranks.gather(results[: len(mine)])
     return [by_rank[number % ranks.size][number // ranks.size] for number in range(len(batches))]
 

@@ -10,12 +10,13 @@ from transformers.trainer_callback import TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from abreast.checkpoints.store import CheckpointStore
-from abreast.cluster.devices import configure_kernels
+from abreast.cluster.devices import configure_kernels, limited_memory
 from abreast.cluster.heartbeat import note_progress
 from abreast.cluster.ranks import join_ranks
 from abreast.cluster.signals import deferred_stops, stop_signal
 from abreast.engine.engine import Step
 from abreast.errors import UsageError
+from abreast.models.float16 import widened
 from abreast.models.model_object import require_trainable_module
 from abreast.parallel.update import StepResult
 from abreast.trainer.batching import choose_batching
@@ -44,6 +45,11 @@ class TrainerLoop:
     def run(self, resume_from: Any) -> TrainOutput:
         with ExitStack() as stack:
             store = stack.enter_context(locked_on_every_node(self.args, self.trainer.lock_owner))
+            require_trainable_module(self.trainer.model)
+            settings = settings_of(self.args)[0]
+            stack.enter_context(widened(self.trainer.model, is_mixed=settings.precision != "fp32"))
+            stack.enter_context(limited_memory(self.ranks.device, settings.memory_limit))
+            stack.callback(self._close_engine)
             self._prepare(resume_from, store)
             stack.enter_context(self.record.reporting())
             stack.callback(self.feed.close)
@@ -54,11 +60,15 @@ class TrainerLoop:
                 self._train()
             return self._finish(started)
 
+    def _close_engine(self) -> None:
+        """Leave a plain model without gradients, for generation or another Trainer. Shards have to stay."""
+        if (engine := self.trainer.engine) is not None and not engine.runner.strategy.lockstep:
+            engine.close()
+
     def _prepare(self, resume_from: Any, store: CheckpointStore) -> None:
         trainer, args, ranks = self.trainer, self.args, self.ranks
         settings, notices = settings_of(args)
-        require_trainable_module(trainer.model)
-        configure_kernels(deterministic=settings.full_determinism, tf32=settings.tf32)
+        configure_kernels(deterministic=settings.full_determinism, tf32=args.tf32)
         start = find_start(trainer, resume_from, store, ranks, notices)
         batch_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks.size
         if start and start.batch_size != batch_size:

@@ -20,6 +20,7 @@ from abreast.checkpoints.locks import new_owner
 from abreast.closed_output import discard_closed_output
 from abreast.engine.engine import Engine
 from abreast.errors import UsageError
+from abreast.models.float16 import refuse_trained_float16
 from abreast.models.lora import base_model_of
 from abreast.redaction import redact
 from abreast.trainer.arguments import TrainingArguments
@@ -27,6 +28,7 @@ from abreast.trainer.destinations import locked_before_start
 from abreast.trainer.engine_setup import default_optimizer, default_scheduler
 from abreast.trainer.evaluation import run_batches, scored
 from abreast.trainer.loop import TrainerLoop
+from abreast.trainer.model_device import place_model
 from abreast.trainer.outputs import TrainerOutputs
 from abreast.trainer.overrides import refuse_uncalled_methods, refuse_unsent_events
 from abreast.trainer.placement import Placement
@@ -77,6 +79,7 @@ class Trainer(TrainerOutputs):
         self.model_init, self.model = model_init, model
         if model is None:
             self.model = self.call_model_init()
+        place_model(self.model, args)
         self.processing_class = tokenizer if processing_class is None else processing_class
         pads = isinstance(
             self.processing_class,
@@ -149,6 +152,9 @@ class Trainer(TrainerOutputs):
             if self.model_init is not None:
                 transformers.set_seed(self.args.seed)
                 self.model = self.callback_handler.model = self.call_model_init()
+                place_model(self.model, self.args)
+            if self.args.fp16:  # as in transformers. Without it, `TrainerLoop` trains such weights in fp32.
+                refuse_trained_float16(self.model)
             if Placement.of(self.args).workers:
                 return train_on_workers(self, resume_from_checkpoint, ignore_keys_for_eval)
             return self.train_here(resume_from_checkpoint, ignore_keys_for_eval)

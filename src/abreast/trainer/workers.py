@@ -10,8 +10,10 @@ from transformers.trainer_utils import TrainOutput
 
 from abreast.cluster.host_copies import on_host
 from abreast.cluster.signals import Interrupted
+from abreast.compat.torch import set_tf32, tf32_in_use
 from abreast.errors import UsageError
 from abreast.scripts.function import launch_function
+from abreast.trainer.model_device import off_the_gpu
 
 if TYPE_CHECKING:
     from abreast.trainer.trainer import Trainer
@@ -32,13 +34,16 @@ def on_workers(trainer: "Trainer", function: Callable[..., T], *arguments: Any) 
         "use_cpu": args.use_cpu,
         "ddp_timeout": args.ddp_timeout,
     }
+    call = (tf32_in_use(), function, trainer, *arguments)
     try:
-        return cast(T, launch_function(_on_first_rank, (function, trainer, *arguments), **options)[0])
+        with off_the_gpu(trainer.model):
+            return cast(T, launch_function(_on_first_rank, call, **options)[0])
     except Interrupted as stop:  # the script ends as it does on one device
         raise SystemExit(stop.exit_status) from None
 
 
-def _on_first_rank(function: Callable[..., T], *arguments: Any) -> T | None:
+def _on_first_rank(tf32: tuple[bool, bool], function: Callable[..., T], *arguments: Any) -> T | None:
+    set_tf32(*tf32)  # as the script has it
     result = function(*arguments)
     return result if os.environ["LOCAL_RANK"] == "0" else None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from abreast.cluster.devices import configure_kernels, limit_memory, release_memory
+from abreast.cluster.devices import configure_kernels, limited_memory, release_memory
 from abreast.cluster.ranks import Ranks, join_ranks
 from abreast.data import TokenStore
 from abreast.engine.engine import Engine
@@ -57,9 +57,12 @@ class Inferred:
 def infer_on_this_rank(job: InferenceJob, scratch: Path, send: Send = send_event) -> Inferred:
     ranks, settings = join_ranks(), job.task.settings
     configure_kernels(deterministic=settings.full_determinism, tf32=settings.tf32)
-    if settings.memory_limit:
-        limit_memory(ranks.device, settings.memory_limit)
-    examples = {split: Examples(store, settings.seed) for split, store in job.stores.items()}
+    with limited_memory(ranks.device, settings.memory_limit):
+        return _infer(job, ranks, scratch, send)
+
+
+def _infer(job: InferenceJob, ranks: Ranks, scratch: Path, send: Send) -> Inferred:
+    examples = {split: Examples(store, job.task.settings.seed) for split, store in job.stores.items()}
     if job.initial_model:
         examples = _annotated(job, job.initial_model, examples, ranks, scratch)
         gc.collect()  # an engine's hooks hold its model in a cycle

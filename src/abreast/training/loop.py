@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from abreast.cluster.devices import configure_kernels, limit_memory, peak_memory_bytes, trim_heap_eagerly
+from abreast.cluster.devices import configure_kernels, limited_memory, peak_memory_bytes, trim_heap_eagerly
 from abreast.cluster.ranks import join_ranks
 from abreast.engine.engine import Engine, Step
 from abreast.engine.mechanics import Mechanics
@@ -43,7 +43,8 @@ Send = Callable[[dict[str, Any]], None]
 def train_on_this_rank(attempt: Attempt, send: Send = send_event) -> dict[str, Any] | None:
     """Return the summary, or None if a signal stopped the run. `send` passes an event to the launcher."""
     try:
-        return Loop(attempt, send).run()
+        with limited_memory(join_ranks().device, attempt.job.settings.memory_limit):
+            return Loop(attempt, send).run()
     except Stopped:
         return None
     except OutOfMemoryError as error:
@@ -59,8 +60,6 @@ class Loop:
             split: Examples(store, self.settings.seed) for split, store in self.job.stores.items()
         }
         configure_kernels(deterministic=self.settings.full_determinism, tf32=self.settings.tf32)
-        if self.settings.memory_limit:
-            limit_memory(self.ranks.device, self.settings.memory_limit)
         if should_trim_heap(self.settings, attempt.layout):
             trim_heap_eagerly(self.ranks.device)
         self.steps = steps_for(self)

@@ -29,9 +29,9 @@ def build_optimizer(
     if settings.optim != "adamw_8bit":
         return _CLASSES[settings.optim](groups, **_arguments(settings))
     require_optimizer_package(settings)
-    from abreast.training.adamw_8bit import AdamW8bit
+    from bitsandbytes.optim import AdamW8bit
 
-    return AdamW8bit(_with_fp32_embeddings(model, groups), **_arguments(settings))
+    return with_fp32_embeddings(AdamW8bit, model)(groups, **_arguments(settings))
 
 
 def require_optimizer_package(settings: Settings) -> None:
@@ -42,16 +42,20 @@ def require_optimizer_package(settings: Settings) -> None:
         )
 
 
-def _with_fp32_embeddings(model: nn.Module, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Keep the state of embeddings in fp32, as the Trainer does: 8 bits are too few for their rare rows."""
+def with_fp32_embeddings(kind: Any, model: nn.Module) -> Any:
+    """Subclass a bitsandbytes optimizer, so that its state has 8 bits for all weights but the embeddings.
+
+    8 bits are too few for their rare rows. bitsandbytes' own overrides live in a global table, which would
+    reach later optimizers too.
+    """
     tables = [layer for layer in model.modules() if isinstance(layer, nn.Embedding)]
-    bits = {weight: 32 for table in tables for weight in table.parameters()}
-    return [
-        group | {"params": weights, "optim_bits": width}
-        for group in groups
-        for width in (8, 32)
-        if (weights := [weight for weight in group["params"] if bits.get(weight, 8) == width])
-    ]
+    embeddings = {weight for table in tables for weight in table.parameters()}
+
+    def get_config(self: Any, gindex: int, pindex: int, group: dict[str, Any]) -> Any:
+        bits = 32 if group["params"][pindex] in embeddings else 8
+        return kind.get_config(self, gindex, pindex, group) | {"optim_bits": bits}
+
+    return type(kind.__name__, (kind,), {"get_config": get_config})
 
 
 def parameter_groups(
