@@ -65,6 +65,8 @@ class FastPath(ABC):
     """A sentence for the user, which says what runs instead if the trial fails."""
     needs_task: ClassVar[bool] = True
     """Whether it changes the batches or the loss. Such a path runs only where the task allows it."""
+    changes_layers: ClassVar[bool] = True
+    """For a path that needs no task: whether it would make a compiled model compile again."""
     option: ClassVar[str | None] = None
     """The setting that is `auto`, true or false for this path, if it has one."""
 

@@ -17,6 +17,7 @@ from abreast.fast_paths.in_place_gradients import InPlaceGradients
 from abreast.fast_paths.packed_rows import PackedRows
 from abreast.fast_paths.padded_batches import PaddedBatches
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
+from abreast.fast_paths.repeated_key_heads import RepeatedKeyHeads
 from abreast.fast_paths.skip_attention_mask import SkipAttentionMask
 from abreast.fast_paths.skip_unread_tokens import SkipUnreadTokens
 from abreast.fast_paths.standard_loss import StandardLoss
@@ -24,6 +25,7 @@ from abreast.fast_paths.trial import Mismatch, Trial
 from abreast.fast_paths.unpadded import Unpadded
 
 ALL_PATHS: list[FastPath] = [
+    RepeatedKeyHeads(),
     PaddedBatches(),
     StandardLoss(),
     SkipAttentionMask(),
@@ -87,7 +89,7 @@ def _obstacle(path: FastPath, setup: Setup, earlier: FastPaths) -> str | None:
         return "the loop has its own collate and loss"
     if path.needs_task and type(path) not in setup.task.allowed_fast_paths:
         return NOT_FOR_THIS_TASK
-    if not path.needs_task and any(map(is_compiled, setup.model.modules())):
+    if not path.needs_task and path.changes_layers and any(map(is_compiled, setup.model.modules())):
         return "the model is compiled, and changing its layers would compile it again"
     return path.obstacle(setup, earlier)
 
