@@ -24,7 +24,7 @@ def varlen_attention(
     """
     dtype = compute_dtype(inputs[0])
     inputs = [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in inputs]
-    if inputs[0].device.type == "cpu":
+    if not inputs[0].is_cuda:
         if torch.compiler.is_compiling() or bounds.lengths is None:
             return attend_as_one_operator(
                 inputs, bounds, key_bounds, bias if bias is None else bias.to(dtype), options

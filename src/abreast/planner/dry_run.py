@@ -1,9 +1,7 @@
 """Measures memory by running one forward and backward pass of the real model on fake tensors."""
 
-import itertools
-from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,31 +13,55 @@ from abreast.compat.torch import backward_under_modes
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.chunked_loss import ChunkedLoss
-from abreast.fast_paths.sequence_bounds import SequenceBounds
-from abreast.fast_paths.unpadded import Unpadded
-from abreast.fast_paths.varlen_attention import varlen_attention
 from abreast.parallel.blocks import checkpoint_activations, separable_blocks
-from abreast.parallel.context import RowShare
 from abreast.parallel.parameters import parameter_specs, replace_parameters, set_tensor
-from abreast.planner.fake_tensors import AllocationRecorder, GpuKernelMode, HybridFakeMode
+from abreast.planner.fake_tensors import AllocationRecorder, HybridFakeMode
+from abreast.planner.gpu_kernels import GpuKernelMode
+from abreast.planner.loads import GRID_SLOTS, LOAD_SHAPE, SEQUENCES, TOKENS, fullest
+from abreast.planner.marked_batch import ONE_EXAMPLE, MarkedBatch
 from abreast.tasks.examples import Example
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """The working memory through a pass, as a function of the number of examples in it."""
+    """The working memory through a pass, as a function of the micro-batch's load."""
 
     fixed: np.ndarray
-    per_example: np.ndarray
+    growth: np.ndarray
+    """[quantities, sides, events]: the bytes for each unit of a load."""
     per_chunked_example: np.ndarray
     """The bytes of logits for each example. They stop growing once they fill a chunk."""
+    example_load: np.ndarray
+    """The load of the traced example."""
     examples_per_chunk: float = 1
     blocks: tuple[slice, ...] = (slice(0, 1),)
     """The stretches of the timeline in which the backward pass is inside a block, in order."""
 
-    def peak(self, examples: float, more_in_a_block: float = 0, more_among_blocks: float = 0) -> int:
-        chunked = min(examples, self.examples_per_chunk)
-        held = self.fixed + examples * self.per_example + chunked * self.per_chunked_example
+    @property
+    def follows_lengths(self) -> bool:
+        """Whether the trace told the quantities apart. Otherwise memory is taken to follow the tokens."""
+        return bool(self.example_load[SEQUENCES].any())
+
+    @property
+    def has_grid(self) -> bool:
+        return bool(self.example_load[GRID_SLOTS].any())
+
+    def peak(
+        self,
+        examples: float,
+        more_in_a_block: float = 0,
+        more_among_blocks: float = 0,
+        loads: np.ndarray | None = None,
+    ) -> int:
+        """Return the peak for so many of the traced example or, if they take more, for other `loads`."""
+        of_longest = examples * self.example_load
+        loads = of_longest[None] if loads is None else fullest(loads, of_longest)
+        side = int(self.example_load[TOKENS, 1] > 0)  # the one that has the targets
+        chunked = np.minimum(
+            loads[:, TOKENS, side] / self.example_load[TOKENS, side], self.examples_per_chunk
+        )
+        grown = np.tensordot(loads, self.growth) + chunked[:, None] * self.per_chunked_example
+        held = self.fixed + grown.max(0)
         in_a_block = np.zeros(len(held), bool)
         for block in self.blocks:
             in_a_block[block] = True
@@ -52,35 +74,23 @@ class Timeline:
 def trace(setup: Setup, paths: FastPaths, example: Example) -> Timeline:
     """Record the memory of one pass under these fast paths. The model is on the meta device, and is used up.
 
-    The batch has a prime number of rows that divides nothing else, so a tensor's size tells whether it grows
-    with the batch, and one pass serves every budget. Under context parallelism, `example` stands for the
-    first rank's share of one.
+    Under context parallelism, `example` stands for the first rank's share of one.
     """
     model, kind, sharded = setup.model, setup.kind, setup.layout.strategy == "fsdp"
     chunked_loss = _WatchedChunkedLoss()
     paths = paths.using(chunked_loss) if ChunkedLoss in paths else paths
-    if kind.is_gpu and (unpadded := paths.get(Unpadded)):
-        paths = paths.using(replace(unpadded, attend=_attend_without_mask))
-    task = setup.task.using(paths)
-    size = task.size(example)
-    numbers = {*size[:3], *(n for weight in model.parameters() for n in weight.shape)}
-    rows = next(n for n in _primes() if all(number % n for number in numbers if number))
-    batch, fake_mode = task.collate([example] * rows), HybridFakeMode()
-    inputs = getattr(batch, "inputs", batch)
-    if isinstance(inputs, Mapping) and getattr(mask := inputs.get("attention_mask"), "ndim", 0) == 2:
-        mask[0, -1] = 0  # type: ignore[index]  # a mask with no padding would be skipped
-    if (sharing := setup.layout.context_parallel) > 1:
-        whole = SequenceBounds.of([sharing * length for length in batch.inputs["bounds"].lengths])
-        batch.inputs["bounds"] = whole._replace(share=RowShare(0, sharing))
+    task, fake_mode = setup.task.using(paths), HybridFakeMode()
+    marked = MarkedBatch.of(setup, paths, example)
     accumulator = GradientAccumulator(lambda weight: None, keeps_casts=setup.keeps_casts)
     _make_fake(model, fake_mode, DTYPES[setup.precision] if sharded else None)
     if setup.layout.activation_checkpointing:
         checkpoint_activations(model)
 
-    recorder = AllocationRecorder(lambda: bool(chunked_loss.running))
+    recorder = AllocationRecorder(lambda tensor: (bool(chunked_loss.running), tensor.shape))
     with ExitStack() as stack:
         if kind.is_gpu:  # first, so that it gets only the calls that a fast path's own mode passes on
-            stack.enter_context(GpuKernelMode())
+            deterministic = task.settings.full_determinism
+            stack.enter_context(GpuKernelMode(kind, marked.sequence_mark, deterministic=deterministic))
         stack.enter_context(paths.applied(model.train(), accumulator))
         stack.enter_context(fake_mode)
         # Under FSDP the gradients outside the blocks are working memory; under DDP all have their buckets.
@@ -90,25 +100,27 @@ def trace(setup: Setup, paths: FastPaths, example: Example) -> Timeline:
         indices = [_gradient_event_indices(block, recorder) for block in separable_blocks(model)]
         stack.enter_context(recorder)
         with autocast(torch.device("cpu"), setup.precision), accumulator.computing_loss():
-            loss, _ = task.training_loss(model, batch)
+            loss, _ = task.training_loss(model, marked.batch)
         backward_under_modes(loss)
 
-    sizes, in_head = map(np.array, zip(*recorder.events, strict=True))
-    grows = sizes % rows == 0
-    classes = max(task.vocabulary.size, 1)
-    is_logits = grows & in_head & (abs(sizes) >= classes * rows * size.targets)
+    events, rows = list(recorder.events), marked.rows[-1]
+    classes, targets = max(task.vocabulary.size, 1), task.size(example).targets
+    fixed, logits, growth = np.zeros(len(events)), np.zeros(len(events)), np.zeros((*LOAD_SHAPE, len(events)))
+    for index, (size, (in_head, shape)) in enumerate(events):
+        if in_head and size % rows == 0 and abs(size) >= classes * rows * targets:
+            logits[index] = size / rows
+        elif cause := marked.cause(size, shape):
+            growth[(*cause, index)] = size / marked.load[cause]
+        else:
+            fixed[index] = size
     return Timeline(
-        np.cumsum(np.where(grows, 0, sizes)),
-        np.cumsum(np.where(grows & ~is_logits, sizes, 0)) / rows,
-        np.cumsum(np.where(is_logits, sizes, 0)) / rows,
-        kind.logits_per_chunk / classes / max(size.targets, 1),
+        fixed.cumsum(),
+        growth.cumsum(2),
+        logits.cumsum(),
+        marked.example_load,
+        kind.logits_per_chunk / classes / max(targets, 1),
         tuple(slice(block[0], block[-1]) for block in sorted(indices) if block),
     )
-
-
-def _attend_without_mask(inputs: Any, bounds: Any, key_bounds: Any, bias: Any, options: Any, _: bool) -> Any:
-    """A GPU's kernel takes a window as a number, where the CPU's needs a mask of length x length."""
-    return varlen_attention(inputs, bounds, key_bounds, bias, options._replace(window=None))
 
 
 def _gradient_event_indices(block: nn.Module, recorder: AllocationRecorder) -> list[int]:
@@ -127,11 +139,8 @@ def rough_timeline(model: nn.Module, tokens: int, checkpointing: bool) -> Timeli
     ]
     kept = max(widths, default=0) + sum(widths) / 20 if checkpointing else sum(widths)
     logits = max(max(weight.shape, default=0) for weight in model.parameters())
-    return Timeline(np.zeros(1), np.array([8.0 * tokens * (kept + logits)]), np.zeros(1))
-
-
-def _primes() -> Iterator[int]:
-    return (n for n in itertools.count(5, 2) if all(n % divisor for divisor in range(3, n)))
+    growth = 8.0 * tokens * (kept + logits) * ONE_EXAMPLE[..., None]
+    return Timeline(np.zeros(1), growth, np.zeros(1), ONE_EXAMPLE)
 
 
 def _make_fake(model: nn.Module, fake_mode: HybridFakeMode, dtype: torch.dtype | None) -> None:

@@ -133,7 +133,8 @@ class Estimator:
         scratch = 4 * self.workload.weights.largest_trained * self.workload.optimizer_scratch
         working = max(passing, scratch, self._generation_bytes(layout))
         working += _GRAPH_POOL * passing * layout.graph_pool
-        gradients += 4 * self.weights.everything.trained * layout.whole_gradients
+        if layout.whole_gradients:  # a shard is made only when the whole gradient is reduced and freed
+            gradients = 4 * self.weights.everything.trained
         if self.hardware.kind.is_gpu:
             if layout.cpu_offload:
                 weights = gradients = optimizer = 0
@@ -159,18 +160,27 @@ class Estimator:
         timeline = workload.timeline(self.hardware.kind, self.precision, layout)
         most = self.examples_per_group(layout.context_parallel)
         examples = max(1, min(layout.micro_batch_tokens / workload.width, most))
-        size = DTYPES[self.precision].itemsize
+        size, loads = DTYPES[self.precision].itemsize, None
+        if timeline.follows_lengths:
+            groups = self.hardware.devices // layout.context_parallel
+            loads = workload.lengths.loads(
+                layout.micro_batch_tokens,
+                most,
+                groups,
+                has_grid=timeline.has_grid,
+                replayed=layout.graph_pool,
+            )
         root, block = workload.weights.outside_blocks, workload.weights.largest_block
         dequantized = size * block.total / 2 if workload.in_4bit else 0  # the layer that is computing
         if not sharded:
-            return timeline.peak(examples) + dequantized
+            return timeline.peak(examples, loads=loads) + dequantized
         # One block is always being prefetched. The backward pass also holds the current block with its
         # gradients, while those of the previous one are being reduced in fp32.
         gathered: float = size * block.total
         if workload.in_4bit:
             gathered -= (size - NF4_BYTES) * workload.weights.quantizable_in_a_block
         current_block, being_summed = gathered + size * block.trained + dequantized, 4 * block.trained
-        peak = timeline.peak(examples, current_block, being_summed) + size * root.total + gathered
+        peak = timeline.peak(examples, current_block, being_summed, loads) + size * root.total + gathered
         shards = layout.shards(self.hardware.devices)
         # gloo works on a copy of each buffer.
         copies = 1 if self.hardware.kind.is_gpu else 2

@@ -27,6 +27,7 @@ from abreast.parallel.context import RowShare
 from abreast.parallel.layout import Layout
 from abreast.planner.dry_run import Timeline, rough_timeline, trace
 from abreast.planner.fake_tensors import AllocationRecorder
+from abreast.planner.loads import LengthSample
 from abreast.tasks.base import Task
 from abreast.tasks.examples import Example
 from abreast.tasks.user_task import is_built_in
@@ -119,6 +120,7 @@ class Workload:
     optimizer_scratch: float
     """The optimizer's temporary memory, in multiples of the weight that it is updating."""
     in_4bit: bool
+    lengths: LengthSample
     is_lora_estimate: bool = False
     warnings: list[str] = field(default_factory=list)
     _timelines: dict[Any, Timeline] = field(default_factory=dict)
@@ -132,6 +134,7 @@ class Workload:
         longest: Example,
         mean_tokens: float,
         optimizer: Callable[[nn.Module], torch.optim.Optimizer],
+        lengths: LengthSample,
     ) -> "Workload":
         settings = model_spec.settings
         if settings.attn_implementation != "eager":  # other kernels keep what SDPA keeps, and may need a GPU
@@ -148,7 +151,8 @@ class Workload:
             copies, scratch = _copies_in_8bit(model), 0.0
         else:
             copies, scratch = _optimizer_needs(optimizer)
-        return cls(model_spec, task, longest, mean_tokens, weights, copies, scratch, settings.load_in_4bit)
+        in_4bit = settings.load_in_4bit
+        return cls(model_spec, task, longest, mean_tokens, weights, copies, scratch, in_4bit, lengths)
 
     @functools.cached_property
     def width(self) -> int:
@@ -170,7 +174,8 @@ class Workload:
     def shortened(self, tokens: int) -> "Workload":
         labels = len(self.longest.get("labels", ()))
         longest = self.task.longest(tokens, labels) or self.longest
-        return replace(self, longest=longest, mean_tokens=min(self.mean_tokens, tokens), _timelines={})
+        lengths, mean_tokens = self.lengths.cut_to(tokens), min(self.mean_tokens, tokens)
+        return replace(self, longest=longest, mean_tokens=mean_tokens, lengths=lengths, _timelines={})
 
     def context_obstacle(self, kind: DeviceKind, precision: Precision, sharing: int) -> str | None:
         """Say why so many devices cannot share a row, if that shows without weights."""

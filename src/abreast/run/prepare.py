@@ -21,6 +21,7 @@ from abreast.models.pooling import Pooling
 from abreast.models.source import load_config
 from abreast.options import Settings
 from abreast.planner.hardware import Hardware, find_hardware
+from abreast.planner.loads import LengthSample
 from abreast.planner.plan import make_plan
 from abreast.planner.workload import Workload
 from abreast.redaction import redact
@@ -204,12 +205,17 @@ def _workload(
     def optimizer(model: Any) -> Any:
         return build_optimizer(model_spec.settings, model, model.parameters())
 
+    def workload(longest: Example, mean_tokens: float) -> Workload:
+        unseen = longest if is_sample or not stores else None
+        lengths = LengthSample(stores.get("train"), unseen, task.config.is_encoder_decoder)
+        return Workload.of(model_spec, task, longest, mean_tokens, optimizer, lengths)
+
     has_several_sequences = task.name in ("dpo", "reward", "embedding")
     if not isinstance(task, TextTask) or (has_several_sequences and stores):
         longest, mean_tokens = _longest_stored(task, stores)
         if is_sample and (possible := task.longest(task.max_length, task.vocabulary.max_target_length)):
             longest = max(longest, possible, key=lambda example: task.size(example).tokens)
-        return Workload.of(model_spec, task, longest, mean_tokens, optimizer)
+        return workload(longest, mean_tokens)
     tokens, labels = task.vocabulary.max_length, task.vocabulary.max_target_length
     mean_tokens = float(tokens)
     if stores:
@@ -220,7 +226,7 @@ def _workload(
             labels = max(int(store.lengths("labels").max()) for store in stores.values())
         if is_sample:
             tokens, labels = task.longest_input, max(labels, task.vocabulary.max_target_length)
-    return Workload.of(model_spec, task, task.longest(tokens, labels), mean_tokens, optimizer)
+    return workload(task.longest(tokens, labels), mean_tokens)
 
 
 def _longest_stored(task: Task, stores: dict[Split, TokenStore]) -> tuple[Example, float]:
