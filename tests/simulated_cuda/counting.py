@@ -71,6 +71,8 @@ def log_steps(folder: Path) -> None:
     """Append each step's counts to a JSON Lines file for this process."""
 
     def log(counts: Counts) -> None:
+        if not counts.launches:  # the planner steps an optimizer on fake tensors
+            return
         contexts = [index for index in range(torch.cuda.device_count()) if backend.card(index).has_context]
         folder.mkdir(parents=True, exist_ok=True)
         with open(folder / f"rank{os.environ.get('RANK', 0)}-{os.getpid()}.jsonl", "a") as file:
