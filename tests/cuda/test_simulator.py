@@ -4,12 +4,14 @@ import copy
 import io
 import itertools
 import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from simulated_cuda.build import check_torch
+from simulated_cuda import build
 from support.running import on_ranks
 
 from abreast.cluster.ranks import join_ranks
@@ -298,4 +300,16 @@ def test_collectives_count_the_bytes_that_pass_over_a_link(tmp_path):
 @pytest.mark.parametrize("version", ["2.13.0", "2.13.0+cu130", "2.11.0+cpu"])
 def test_another_torch_is_refused_with_the_fix(version):
     with pytest.raises(SystemExit, match=r"pip install torch==2\.13\.0\+cpu"):
-        check_torch(version)
+        build.check_torch(version)
+
+
+@pytest.mark.simulated
+def test_two_builders_at_once_compile_once(tmp_path, monkeypatch):
+    compiled = []
+    monkeypatch.setenv("SIMULATED_CUDA_CACHE", str(tmp_path))
+    monkeypatch.setattr(build, "_compile", lambda library: (time.sleep(0.2), compiled.append(library)))
+    monkeypatch.setattr(build, "_cuda_operators", dict)
+    with ThreadPoolExecutor(2) as pool:
+        one, other = pool.map(lambda _: build.built_folder(), range(2))
+    assert (one, len(compiled)) == (other, 1)
+    assert (one / build.OPERATORS).exists()
