@@ -406,6 +406,16 @@ def test_a_script_ends_as_under_transformers(name, checkpoints, tmp_path):
         assert_same_ending(function, ours, theirs, tolerance)
 
 
+def test_a_bf16_checkpoint_with_fp16_ends_as_it_does_without(checkpoints, tmp_path):
+    """transformers crashes on it, since torch's GradScaler cannot unscale bfloat16."""
+
+    def train(script):
+        return script.train(script.model("llama", dtype=torch.bfloat16), fp16=script.library is abreast)
+
+    ours = Script(abreast, checkpoints, tmp_path / "ours")
+    assert_same_ending(train, ours, Offline(transformers, checkpoints, tmp_path / "theirs"), COARSE)
+
+
 @pytest.mark.two_gpus
 def test_a_script_on_two_cards_ends_as_under_transformers_on_one(checkpoints, tmp_path):
     class Watch(transformers.TrainerCallback):

@@ -12,6 +12,7 @@ from abreast.cluster.devices import autocast, configure_kernels, is_out_of_memor
 from abreast.cluster.heartbeat import note_progress
 from abreast.cluster.precision import choose_precision
 from abreast.cluster.ranks import Ranks, join_ranks
+from abreast.compat.transformers import turn_off_hub_kernels
 from abreast.errors import UsageError
 from abreast.parallel.strategy import as_collective_dtype
 from abreast.trainer.reading import BatchReader, read_ahead
@@ -35,6 +36,7 @@ def run_batches(
     """Give each of the loader's batches to one rank. Every rank gets all the results, in order."""
     settings = settings_of(trainer.args)[0]
     configure_kernels(deterministic=settings.full_determinism, tf32=trainer.args.tf32)
+    turn_off_hub_kernels(trainer.model)  # a script may have put another model in the trainer
     with limited_memory(join_ranks().device, settings.memory_limit):
         return _run_batches(trainer, loader, loss_only, ignore_keys)
 

@@ -17,7 +17,6 @@ from abreast.cluster.signals import deferred_stops, stop_signal
 from abreast.engine.engine import Step
 from abreast.errors import UsageError
 from abreast.models.float16 import widened
-from abreast.models.model_object import require_trainable_module
 from abreast.parallel.update import StepResult
 from abreast.trainer.batching import choose_batching
 from abreast.trainer.checkpoints import TrainerCheckpoints, find_start
@@ -45,7 +44,6 @@ class TrainerLoop:
     def run(self, resume_from: Any) -> TrainOutput:
         with ExitStack() as stack:
             store = stack.enter_context(locked_on_every_node(self.args, self.trainer.lock_owner))
-            require_trainable_module(self.trainer.model)
             settings = settings_of(self.args)[0]
             stack.enter_context(widened(self.trainer.model, is_mixed=settings.precision != "fp32"))
             stack.enter_context(limited_memory(self.ranks.device, settings.memory_limit))

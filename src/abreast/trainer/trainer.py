@@ -22,6 +22,7 @@ from abreast.engine.engine import Engine
 from abreast.errors import UsageError
 from abreast.models.float16 import refuse_trained_float16
 from abreast.models.lora import base_model_of
+from abreast.models.model_object import require_trainable_module
 from abreast.redaction import redact
 from abreast.trainer.arguments import TrainingArguments
 from abreast.trainer.destinations import locked_before_start
@@ -152,7 +153,8 @@ class Trainer(TrainerOutputs):
             if self.model_init is not None:
                 transformers.set_seed(self.args.seed)
                 self.model = self.callback_handler.model = self.call_model_init()
-                place_model(self.model, self.args)
+            place_model(self.model, self.args)
+            require_trainable_module(self.model)
             if self.args.fp16:  # as in transformers. Without it, `TrainerLoop` trains such weights in fp32.
                 refuse_trained_float16(self.model)
             if Placement.of(self.args).workers:

@@ -30,8 +30,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         # cloudpickle refuses a subclass of module, which `torch.backends` and its parts are.
         is_special_module = isinstance(value, ModuleType) and type(value) is not ModuleType
-        if is_special_module and sys.modules.get(value.__name__) is value:
-            return importlib.import_module, (value.__name__,)
+        if is_special_module and sys.modules.get(name := value.__name__) is value:
+            return importlib.import_module, (name,)
         return super().reducer_override(value)
 
 
