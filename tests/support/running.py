@@ -35,8 +35,8 @@ def treat_tiny_models_as_large():
     fused_norms.LEAST_CPU_WIDTH = 0
 
 
-def on_ranks(count, log_dir, function, *args):
-    return run_workers(Launch(count, has_gpus(count), Path(log_dir)), function, *args)
+def on_ranks(count, log_dir, function, *args, use_cpu=False):
+    return run_workers(Launch(count, has_gpus(count) and not use_cpu, Path(log_dir)), function, *args)
 
 
 def job_for(devices=1, objects=NO_OBJECTS, **options):
@@ -105,6 +105,8 @@ def _train_all(attempts):
 
 
 def command(*words, **options):
+    if has_gpus(1) and not has_gpus(int(options.get("devices", 1))):
+        options = {"use_cpu": True} | options
     flags = [word for name, value in options.items() for word in (f"--{name}", str(value))]
     return [sys.executable, "-m", "abreast", *words, *flags]
 

@@ -63,7 +63,10 @@ def run_all(root):
 @pytest.fixture(scope="module")
 def ours(tmp_path_factory):
     folders = {ranks: tmp_path_factory.mktemp("trainer") for ranks in RUNS}
-    return {ranks: on_ranks(ranks, root / "logs", run_all, root)[0] for ranks, root in folders.items()}
+    return {
+        ranks: on_ranks(ranks, root / "logs", run_all, root, use_cpu=True)[0]
+        for ranks, root in folders.items()
+    }
 
 
 @pytest.fixture(scope="module")

@@ -170,7 +170,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def seen(root):
-    return on_ranks(1, root / "logs", in_one_process, root)[0]
+    return on_ranks(1, root / "logs", in_one_process, root, use_cpu=True)[0]
 
 
 @pytest.fixture(scope="module")
@@ -184,7 +184,7 @@ def resumed(root, seen, hub):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in hub.environment.items():
             patch.setenv(name, value)
-        return on_ranks(3, root / "logs", on_three_ranks, root, hub.url)
+        return on_ranks(3, root / "logs", on_three_ranks, root, hub.url, use_cpu=True)
 
 
 def saved(folder):

@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -169,7 +170,8 @@ def all_cases(folder, ranks):
     seen["fast paths"] = engine_for(tagger()).fast_paths
 
     seen["uneven data"] = refusal(lambda: engine.evaluate(sequences(13 + rank)))
-    lean = engine_for(nn.Linear(1000, 1000), memory_limit="14MB")
+    with mock.patch("torch.cuda.set_per_process_memory_fraction"):  # a GPU allocates 20 MiB at a time
+        lean = engine_for(nn.Linear(1000, 1000), memory_limit="14MB")
     seen["lean"] = type(lean.optimizer).__name__, type(next(iter(lean.optimizer.param_groups[0]["params"])))
 
     sys.argv[1:] = [
@@ -314,14 +316,14 @@ def test_a_loop_saves_on_a_signal_however_it_was_started(tmp_path, plain):
     )
     for starter, arguments in (
         ([], [2, "getpid"]),
-        (["-m", "abreast", "run", "--devices", "2"], [5, "getppid"]),
+        (["-m", "abreast", "run", "--devices", "2", "--use_cpu"], [5, "getppid"]),
     ):
         words = [sys.executable, *starter, script, *map(str, arguments)]
         ended = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=240)
         assert ended.returncode == 143, ended.stderr
         assert f"Stopped after step {arguments[0]}, which is saved." in ended.stderr
     with pytest.raises(Interrupted, match="SIGTERM"):
-        abreast.launch(signalled_loop, folder, 8, os.getppid, devices=2)
+        abreast.launch(signalled_loop, folder, 8, os.getppid, devices=2, use_cpu=True)
     assert (folder / "step-8").is_dir()
     ((done, weights),) = abreast.launch(signalled_loop, folder, None, None, devices=1)
     assert done == list(range(1, 11))

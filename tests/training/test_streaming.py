@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from support import reference, sabotage, tiny
 from support.campaign import newest_step
 from support.running import _train_all as train_attempts
-from support.running import attempt_for, job_for, on_ranks
+from support.running import attempt_for, has_gpus, job_for, on_ranks
 
 import abreast
 from abreast.checkpoints.store import CheckpointStore
@@ -153,7 +153,7 @@ def test_killed_on_two_ranks_and_then_ended_by_its_source_it_loses_no_work(
     with monkeypatch.context() as patch:
         sabotage.planted(patch, lambda job: sabotage.wrapping(job, "collate", killing))
         with pytest.raises(abreast.JobError, match="SIGKILL"):
-            abreast.train(**options, devices=2)
+            abreast.train(**options, devices=2, use_cpu=not has_gpus(2))
     killed_at, windows = newest_step(out), stream.Stream.windows
 
     def failing(self, *arguments):
