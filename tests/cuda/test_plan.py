@@ -18,6 +18,7 @@ pytestmark = pytest.mark.simulated  # on a real card, cuBLAS's workspaces would 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "max_position_embeddings": 1024}
 MODELS = {
     "llama": ("causal-lm", WIDE | {"head_dim": 64}),
+    "mixtral": ("causal-lm", WIDE | {"head_dim": 64}),
     "bert": ("classification", WIDE),
     "gpt2": ("causal-lm", {"n_embd": 128, "n_positions": 1024}),
     "t5": ("seq2seq", {"d_model": 128, "d_kv": 64, "d_ff": 256}),
@@ -83,6 +84,7 @@ def plan_over_peak(folder, model_type, lengths, passes=1, **options):
         ("llama", "even", {"full_determinism": True}),
         ("bert", "long tail", {"cuda_graphs": True}),
         ("bert", "half full", {"activation_checkpointing": True}),
+        ("mixtral", "one long", {}),
         ("gpt2", "one long", {}),
         ("gpt2", "half full", {"full_determinism": True}),
         ("t5", "one long", {}),

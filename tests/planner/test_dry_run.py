@@ -42,6 +42,7 @@ def predicted(job, example, kind=CPU, precision="fp32", checkpointing=False, str
         ("t5", "seq2seq"),
         ("bart", "seq2seq"),
         ("llama", "causal-lm"),
+        ("mixtral", "causal-lm"),
         ("bert", "masked-lm"),
         ("xlnet", "permutation-lm"),
         ("distilbert", "classification"),

@@ -10,6 +10,7 @@ from abreast.compat import torch as compat
 from abreast.compat.torch import FakeTensor, FakeTensorMode, TorchDispatchMode
 
 _DEVICE = torch.ops.prim.device.default
+_GROUPED_MM = torch.ops.aten._grouped_mm.default
 _VALUE_READS = {compat.ITEM_OP, torch.ops.aten.equal.default}
 _NEED_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _MOST_REAL_ELEMENTS = 2**22
@@ -32,6 +33,8 @@ class HybridFakeMode(TorchDispatchMode):
             if func in _VALUE_READS and not compat.has_known_value(args[0]):
                 # Answer as a healthy model would to a check such as "is any value NaN?".
                 return False if args[0].dtype == torch.bool or len(args) > 1 else 1
+            if func is _GROUPED_MM:  # torch fakes it only in bf16, and runs it in any type
+                return _grouped_product(*args, **kwargs)
             return func(*args, **kwargs)
         if not (func.is_view or compat.mutates_arguments(func) or _NEED_DATA.intersection(func.tags)):
             with self._fake_mode:
@@ -64,6 +67,12 @@ class AllocationRecorder(TorchDispatchMode):
                     self.events.append((size, label))
                     weakref.finalize(storage, self.events.append, (-size, label))
         return result
+
+
+def _grouped_product(left: Any, right: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    """The result of the experts' products. It has one matrix for each group unless the groups are stacked."""
+    groups = [] if left.ndim != right.ndim else [len(offs if left.ndim == 2 else left)]
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1], dtype=out_dtype)
 
 
 def _should_stay_fake(tensor: torch.Tensor) -> bool:
