@@ -18,8 +18,8 @@ from abreast.doctor.gpu_check.workloads import WORKLOADS, uneven_rows
 
 LIMIT = 0.1
 """Rounding and curvature give about 0.01, and other masks in the backward pass over 0.3."""
-_DISTANCE = 0.001
-"""How far the weights are moved each way, as a share of their length."""
+_LOSS_CHANGE = 0.006
+"""What moving the weights should do each way. Less would drown in fp16's rounding, and more would curve."""
 _EXAMPLES, _MOST_SKIPPED_STEPS = 8, 8
 _PROJECTION = re.compile(r"(.+)\.(query|key|c_attn|q|k)\.weight")
 """The weights that make the queries and keys, whose gradients depend most on attention's masks."""
@@ -67,11 +67,11 @@ def check_dropout(case: Case, rank: Rank) -> Result:
     errors = []
     for layer, gradients in layers.items():
         length = get_total_norm(gradients.values()).item()
-        distance = _DISTANCE * get_total_norm([start[name] for name in gradients]).item()
+        distance = _LOSS_CHANGE / length
         ahead, behind = (
             loss_at({name: gradient * (signed / length) for name, gradient in gradients.items()})
             for signed in (distance, -distance)
         )
-        errors.append((abs((ahead - behind) / (2 * distance) / length - 1), layer))
+        errors.append((abs((ahead - behind) / (2 * _LOSS_CHANGE) - 1), layer))
     error, layer = max(errors)
     return judge(case, error, LIMIT, summary_of(engine), "" if error <= LIMIT else f"worst in {layer}")

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from abreast.doctor.gpu_check.cases import Case, Result, judge
+from abreast.doctor.gpu_check.gradients import saved_model
 from abreast.doctor.gpu_check.rank import PreparedRun, Rank
 from abreast.doctor.gpu_check.workloads import WORKLOADS, memory_options
 
@@ -45,8 +46,7 @@ def check_attention(case: Case, rank: Rank) -> Result:
     workload = WORKLOADS[case.model]
     tokens = workload.config["max_position_embeddings"]
     options = {
-        "config_name": workload.model_type,
-        "config_overrides": workload.config,
+        "model": str(saved_model(case.model, rank)),
         "task": workload.task,
         "train_file": [{"input_ids": [3 + place % 100 for place in range(tokens)]}] * rank.count,
         "batch_size": rank.count,

@@ -55,8 +55,9 @@ _GPT2 = _TOKENS | {
     "embd_pdrop": 0.0,
     "resid_pdrop": 0.0,
 }
-# Gemma 2's soft cap keeps its batches padded. Its attention outweighs all else at this length.
-_GEMMA2 = _BLOCKS | {
+# At this length, unfused attention outweighs all else.
+_PADDED_LLAMA = _BLOCKS | {
+    "attn_logit_softcapping": 50.0,  # Llama ignores it, but it rules out the fast path unpadded
     "num_attention_heads": 16,
     "num_key_value_heads": 4,
     "head_dim": 16,
@@ -73,7 +74,7 @@ WORKLOADS = {
         "masked-lm", "AutoModelForMaskedLM", "bert", _BERT, {"attention_probs_dropout_prob": 0.5}
     ),
     "gpt2": Workload("causal-lm", "AutoModelForCausalLM", "gpt2", _GPT2, {"attn_pdrop": 0.5}),
-    "padded": Workload("causal-lm", "AutoModelForCausalLM", "gemma2", _GEMMA2),
+    "padded": Workload("causal-lm", "AutoModelForCausalLM", "llama", _PADDED_LLAMA),
 }
 
 
