@@ -159,3 +159,14 @@ def test_an_evaluation_that_runs_out_of_memory_gets_the_pool_of_graphs(tmp_path)
     trainer.train()
     assert had_graphs == [True, False, False]
     assert trainer.engine.fast_paths["cuda_graphs"].startswith("an evaluation ran out of memory")
+
+
+def test_weights_that_are_on_the_gpu_already_are_counted_once(monkeypatch):
+    model = torch.nn.Linear(1, 1)
+    model.frozen = torch.nn.Parameter(torch.zeros(2**22), requires_grad=False)
+    model.cuda()
+    torch.cuda.empty_cache()
+    card, mebibytes_free = torch.cuda.get_device_properties(0), 8
+    monkeypatch.setattr("abreast.cluster.devices.nvidia_smi", lambda *_: f"GPU-{card.uuid}, {mebibytes_free}")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (mebibytes_free * 2**20, card.total_memory))
+    assert engine_of(model).runner.layout.strategy == "ddp"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from abreast.cluster.devices import free_gpu_bytes
+from abreast.cluster.devices import room_for
 from abreast.cluster.host import free_host_bytes
 from abreast.cluster.ranks import Ranks
 from abreast.errors import UsageError
@@ -56,7 +56,7 @@ class UntracedEstimator:
 def layout_from_weights(model: nn.Module, settings: Settings, ranks: Ranks) -> tuple[Layout, list[str]]:
     """Return the same layout on every rank, and what the user should know about it."""
     is_gpu = ranks.kind.is_gpu
-    free = free_gpu_bytes(ranks.device.index + 1) if is_gpu else free_host_bytes() // ranks.local_size
+    free = room_for(model, ranks.device, None) if is_gpu else free_host_bytes() // ranks.local_size
     capacity = min(ranks.gather(min(free, settings.memory_limit or free)))
     hardware = Hardware("this job", ranks.kind, ranks.size, capacity)
     weight_bytes = sum(weight.nbytes for weight in model.parameters())
