@@ -70,6 +70,7 @@ def attend_in_grid(
         assert keys is not None
         keys = keys.seen_by(queries, query.dtype)
         if bias is not None:
+            assert keys.mask is not None
             owners = queries.owners
             places = (owners[:, :, None] == owners[:, None]).tril(-1).sum(2).clamp(max=bias.shape[2] - 1)
             bias = (bias[0][:, places[:, :, None], places[:, None]].transpose(0, 1) + keys.mask).contiguous()

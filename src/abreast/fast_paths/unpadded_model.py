@@ -135,8 +135,8 @@ def _give_grids(has_bias: bool, stack: nn.Module, args: Any, kwargs: dict[str, A
     """Build the grids and their masks once for all the layers of a stack."""
     if "bounds" not in kwargs or not (has_bias or stack.training):
         return None
-    names = ("encoder_bounds", "bounds") if "encoder_bounds" in kwargs else ("bounds", "decoder_bounds")
-    names = tuple(name for name in names if name in kwargs)
+    both = ("encoder_bounds", "bounds") if "encoder_bounds" in kwargs else ("bounds", "decoder_bounds")
+    names = [name for name in both if name in kwargs]
     sides: dict[str, Any] = dict(zip(names, with_grids([kwargs[name] for name in names]), strict=True))
     queries, dtype = sides["bounds"].grid, compute_dtype(next(stack.parameters()))
     return args, kwargs | {
