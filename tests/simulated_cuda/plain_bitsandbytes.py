@@ -1,0 +1,19 @@
+"""Has bitsandbytes run its plain torch kernels, since its CUDA library cannot load."""
+
+import importlib
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+class WithoutCudaKernels(Loader):
+    """An import hook that stands in for the module that registers the CUDA kernels."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name == "bitsandbytes.backends.cuda.ops" else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        # These try torch.compile in every call, which is slow to fail without Triton.
+        plain = importlib.import_module("bitsandbytes.backends.default.ops")
+        for name in ("_dequantize_4bit_compute", "_dequantize_blockwise_compute"):
+            setattr(plain, name, getattr(plain, name).__wrapped__)
