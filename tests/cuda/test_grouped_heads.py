@@ -8,6 +8,7 @@ import transformers
 from support import tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import abreast
 from abreast.cluster.devices import DeviceKind, autocast
 from abreast.fast_paths.base import Setup
 from abreast.fast_paths.choose import verified_fast_paths
@@ -65,3 +66,11 @@ def test_a_compiled_model_gets_repeated_heads_too_and_compiles_once():
     calls = [node for each in graphs for node in each.graph.nodes if "scaled_dot_product" in str(node.target)]
     assert {node.args[1].meta["example_value"].shape[1] for node in calls} == {4}
     assert counts[0] == counts[1]
+
+
+def test_the_trainers_predictions_take_a_fused_kernel(tmp_path):
+    arguments = abreast.TrainingArguments(tmp_path, devices=1, report_to=[])
+    trainer = abreast.Trainer(model := llama(), arguments)
+    with FusedCalls() as fused:
+        trainer.predict([{"input_ids": list(range(7, 19))}] * 2)
+    assert fused.count == model.config.num_hidden_layers

@@ -14,6 +14,9 @@ from abreast.cluster.precision import choose_precision
 from abreast.cluster.ranks import Ranks, join_ranks
 from abreast.compat.transformers import turn_off_hub_kernels
 from abreast.errors import UsageError
+from abreast.fast_paths.base import FastPaths, Setup
+from abreast.fast_paths.repeated_key_heads import RepeatedKeyHeads
+from abreast.parallel.layout import Layout
 from abreast.parallel.strategy import as_collective_dtype
 from abreast.trainer.reading import BatchReader, read_ahead
 from abreast.trainer.settings import settings_of
@@ -62,10 +65,14 @@ def _run_batches(
     trainer.model.eval()
     trainer.callback_handler.eval_dataloader = range(len(mine))  # a progress bar takes its length
     results, needed_the_pool = [], False
+    # The batches are the script's own, so only the choice of attention's kernel applies to them.
+    paths, repeated = FastPaths(), RepeatedKeyHeads()
+    if not repeated.obstacle(Setup(trainer.model, ranks.kind, precision, Layout("ddp", 1)), paths):
+        paths = paths.using(repeated)
 
     def predict(batch: Any) -> Any:
         inputs = to_device(batch, ranks.device)
-        with torch.no_grad(), autocast(ranks.device, precision):
+        with torch.no_grad(), autocast(ranks.device, precision), paths.applied(trainer.model):
             return run(lambda model: _predict(trainer, model, inputs, loss_only, ignore_keys))
 
     for keys, batch in zip(mine + fillers, read_ahead(reader, mine + fillers, args), strict=True):
