@@ -41,7 +41,10 @@ class Job:
                 if status:
                     raise CheckError(f"Exit status {status}, see {log.name}: {_last_words(log)}")
             if time.monotonic() > deadline:
-                raise CheckError(f"Killed after {seconds:.0f} s without a result, see {self.logs[0].name}.")
+                raise CheckError(
+                    f"Killed after {seconds:.0f} s without a result, see {self.logs[0].name}. "
+                    "If the machine is only slow, raise --time-limit."
+                )
             time.sleep(0.02)
 
     def wait_for(self, file: Path, seconds: float) -> None:
