@@ -10,6 +10,8 @@ from pathlib import Path
 from abreast.errors import JobError
 
 PARTIAL = ".partial"
+_OWN_PARTIAL = f".abreast{PARTIAL}"
+"""Ends the names of what is being written, so that no file of the user's is taken for one."""
 
 
 def write_whole(path: Path, content: str | bytes, *, shared: bool = False, durable: bool = True) -> None:
@@ -35,9 +37,10 @@ def _replacing(path: Path, *, shared: bool, durable: bool) -> Iterator[Path]:
     A file that is not `durable` need not outlast a power cut, so nothing waits for the disk.
     """
     writer = f"-{os.urandom(8).hex()}" if shared else ""
-    partial = path.with_name(path.name + writer + PARTIAL)
+    partial = path.with_name(f".{path.name}{writer}{_OWN_PARTIAL}")
     try:
         with explained_writes(path):
+            partial.unlink(missing_ok=True)  # a link would be written through
             yield partial
             if durable:
                 flush(partial)
@@ -50,31 +53,22 @@ def _replacing(path: Path, *, shared: bool, durable: bool) -> Iterator[Path]:
 
 
 @contextmanager
-def staged_into(folder: Path, last: tuple[str, ...], replacing: tuple[str, ...]) -> Iterator[Path]:
-    """Yield a temporary folder, whose entries then move into `folder`.
-
-    Those named in `last` are what makes the rest usable, so they leave first and arrive last. Files
-    that match `replacing` leave too.
-    """
-    stage = folder / PARTIAL
+def staged_in(folder: Path) -> Iterator[Path]:
+    """Yield a temporary folder within `folder`, from which files can be moved into place at once."""
+    stage = folder / _OWN_PARTIAL
     remove(stage)
     try:
         with explained_writes(folder):
-            stage.mkdir()
-            mode = _usual_mode(stage / PARTIAL)
+            stage.mkdir(parents=True)
             yield stage
-            for file in stage.rglob("*"):
-                if file.is_file():
-                    _set_mode(file, mode)
-                flush(file)
-            for stale in [entry for pattern in (*last, *replacing) for entry in folder.glob(pattern)]:
-                remove(stale)
-            for entry in sorted(stage.iterdir(), key=lambda entry: entry.name in last):
-                remove(folder / entry.name)
-                entry.rename(folder / entry.name)
-            flush(folder)
     finally:
         remove(stage)
+
+
+def give_usual_modes(stage: Path) -> None:
+    mode = _usual_mode(stage / _OWN_PARTIAL)
+    for file in filter(Path.is_file, stage.rglob("*")):
+        _set_mode(file, mode)
 
 
 def _usual_mode(unused: Path) -> int:

@@ -6,7 +6,8 @@ import pytest
 from abreast.checkpoints.manifest import FORMAT_VERSION, DamagedCheckpointError, Manifest, describe
 from abreast.checkpoints.store import CheckpointStore
 from abreast.errors import UsageError
-from abreast.files import staged_into, written_whole
+from abreast.files import written_whole
+from abreast.ownership.model_folder import model_on_request
 
 
 def shelf_with(folder, routine, for_safety=()):
@@ -63,7 +64,7 @@ def test_a_failed_write_leaves_the_earlier_model(tmp_path):
     (tmp_path / "config.json").write_text("earlier")
 
     def fail_midway():
-        with staged_into(tmp_path, last=("config.json",), replacing=()) as stage:
+        with model_on_request(tmp_path) as stage:
             (stage / "config.json").write_text("half")
             raise KeyboardInterrupt
 
@@ -80,7 +81,7 @@ def test_weights_follow_the_umask(tmp_path, umask, mode):
 
     before = os.umask(umask)
     try:
-        with staged_into(tmp_path, last=(), replacing=()) as stage:
+        with model_on_request(tmp_path) as stage:
             (stage / "merged").mkdir()
             write_privately(stage / "merged/model.safetensors")
         with written_whole(tmp_path / "model.safetensors") as partial:

@@ -30,9 +30,9 @@ from abreast.engine.state import EngineState
 from abreast.engine.step import Collate, Loss, StepRunner, checked_loss
 from abreast.engine.store_lock import StoreLock
 from abreast.errors import UsageError
+from abreast.models.any_module import save_weights
 from abreast.models.float16 import refuse_trained_float16
 from abreast.models.model_object import require_trainable_module
-from abreast.models.saving import save_weights
 from abreast.options import resolve
 from abreast.parallel.randomness import epoch_order
 from abreast.parallel.state import load_full_state_dict

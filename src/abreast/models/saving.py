@@ -12,9 +12,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from abreast.checkpoints.locks import locked_folder
 from abreast.cluster.devices import DTYPES
-from abreast.files import staged_into, written_whole
 from abreast.models.added_tokens import table_names, trained_tables, vocabulary_layers
 from abreast.models.loading import ModelSpec, cover_vocabulary, load_pretrained
 from abreast.models.lora import base_model_of
@@ -30,15 +28,6 @@ BASE_CONFIG = "base_config"
 
 A config.json beside the adapter would make transformers take the folder for a whole model.
 """
-ENTRY_FILES = ("config.json", "adapter_config.json")
-"""The files that `from_pretrained` opens first. They are moved into place last."""
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model-*-of-*.safetensors",
-    "adapter_model.safetensors",
-)
-_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
 
 def names_to_save(model: Any, model_spec: ModelSpec) -> set[str] | None:
@@ -92,7 +81,7 @@ def copy_adapter(source: Path, model_spec: ModelSpec, tokenizer: Any, folder: Pa
     import peft
 
     settings = model_spec.settings
-    _write_tensors(peft.load_peft_weights(str(source), "cpu"), folder / "adapter_model.safetensors")
+    write_tensors(peft.load_peft_weights(str(source), "cpu"), folder / "adapter_model.safetensors")
     config = json.loads((source / ADAPTER_CONFIG).read_bytes()) | {"base_model_name_or_path": settings.model}
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
     for name in ("config.json", "generation_config.json", f"{BASE_CONFIG}/config.json"):
@@ -150,7 +139,7 @@ def _save_adapter(model: Any, weights: Weights, model_spec: ModelSpec, folder: P
         tensors = safetensors.torch.load(file.read_bytes()) | beside
         if is_whole_model_class:
             tensors = with_text_model_keys(tensors, model.config)
-        _write_tensors(tensors, file)
+        write_tensors(tensors, file)
     if model_spec.peft_task in ("SEQ_CLS", "TOKEN_CLS"):
         model.config.save_pretrained(folder)  # the adapter's own files have no place for label names
     if _needs_base_config(model_spec):
@@ -175,7 +164,7 @@ def _cast_adapter(folder: Path, save_dtype: Precision | None) -> list[str]:
     notices = []
     for file in folder.rglob("adapter_model.safetensors") if save_dtype else ():
         weights, _, overflows = _cast(safetensors.torch.load(file.read_bytes()), save_dtype, "adapter")
-        _write_tensors(weights, file)
+        write_tensors(weights, file)
         notices += overflows
     return notices
 
@@ -202,28 +191,10 @@ def _cast(
     return cast, dtype, []
 
 
-def _write_tensors(weights: Mapping[str, torch.Tensor], file: Path) -> None:
+def write_tensors(weights: Mapping[str, torch.Tensor], file: Path) -> None:
     # safetensors refuses tied weights.
     unshared = {name: weight.clone(memory_format=torch.contiguous_format) for name, weight in weights.items()}
     safetensors.torch.save_file(unshared, file, metadata={"format": "pt"})
-
-
-def save_weights(model: Any, weights: dict[str, torch.Tensor], path: Path, owner: str) -> None:
-    """Save any module, as a folder for `from_pretrained`, a safetensors file or a file for `torch.load`.
-
-    A folder that is locked by another run than `owner` is refused.
-    """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if hasattr(model, "save_pretrained") and path.suffix not in _FILE_SUFFIXES:
-        with locked_folder(path, owner), staged_into(path, last=ENTRY_FILES, replacing=WEIGHT_FILES) as stage:
-            model.save_pretrained(stage, state_dict=weights)
-        return
-    with written_whole(path) as partial:
-        if path.suffix == ".safetensors":
-            _write_tensors(weights, partial)
-        else:
-            with partial.open("wb") as stream:
-                torch.save(weights, stream)
 
 
 def merged_model(model_spec: ModelSpec, adapter: Path, dtype: torch.dtype) -> Any:

@@ -13,13 +13,9 @@ import transformers
 from abreast.checkpoints.locks import locked_folder, new_owner
 from abreast.cluster.devices import DTYPES
 from abreast.errors import UsageError
-from abreast.files import staged_into
 from abreast.models.loading import ModelSpec
 from abreast.models.multimodal import WHOLE_MODEL_CLASS, needs_whole_model_class, read_processor_files
 from abreast.models.saving import (
-    BASE_CONFIG,
-    ENTRY_FILES,
-    WEIGHT_FILES,
     copy_adapter,
     load_generation_config,
     merged_model,
@@ -30,6 +26,7 @@ from abreast.models.source import require_weights
 from abreast.models.trained import TrainedModel
 from abreast.options import Settings, resolve
 from abreast.options.parsing import read_boolean
+from abreast.ownership.model_folder import model_on_request
 from abreast.parallel.layout import Layout
 from abreast.planner.hardware import find_hardware
 from abreast.planner.workload import setup_for
@@ -78,8 +75,7 @@ def export_model(name: Any, options: Mapping[str, Any], task_class: Any = None) 
         objects = UserObjects(task=task_class and checked_task(task_class))
         task, trained = _rebuild(source, settings, objects)
         tokenizer = task.vocabulary.optional_tokenizer if task else objects.find_tokenizer(settings)
-        stale = (*WEIGHT_FILES, BASE_CONFIG, EXPORTED_RECORD)
-        with staged_into(folder, last=ENTRY_FILES, replacing=stale) as stage:
+        with model_on_request(folder, is_export=True) as stage:
             notices += _write(source, task, trained, tokenizer, stage, merges=merges)
             for file, text in _files_beside(source, task).items():
                 (stage / file).parent.mkdir(parents=True, exist_ok=True)

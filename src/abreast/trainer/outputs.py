@@ -13,8 +13,11 @@ from transformers.trainer_pt_utils import metrics_format
 from abreast.checkpoints.history import to_json
 from abreast.checkpoints.locks import locked_folder
 from abreast.cluster.ranks import join_ranks
-from abreast.files import write_whole
-from abreast.models.saving import save_weights
+from abreast.files import staged_in
+from abreast.models.any_module import origin_of, write_module
+from abreast.ownership.ledger import Ledger
+from abreast.ownership.model_folder import model_of_run, model_on_request
+from abreast.ownership.names import CARD
 from abreast.scripts.supervise import tell
 from abreast.trainer.placement import Placement
 
@@ -27,8 +30,9 @@ _NOT_UPLOADED = ["checkpoint-*", "checkpoints/*", ".*", "_*", "report.html"]
 
 
 def _write_json(path: Path, content: Any) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, json.dumps(content, indent=4, sort_keys=True, default=to_json) + "\n")
+    """The script has asked for this file by its name, so it is replaced, as by transformers."""
+    text = json.dumps(content, indent=4, sort_keys=True, default=to_json) + "\n"
+    Ledger(path.parent, "request").write(path.name, text, replacing=True)
 
 
 def write_state(state: "TrainerState", folder: Path) -> None:
@@ -62,13 +66,15 @@ class TrainerOutputs:
         is_sharded = engine is not None and engine.runner.strategy.lockstep
         weights = engine.state.gather_weights() if engine and is_sharded else self.model.state_dict()
         if self.is_world_process_zero():
-            is_pretrained = hasattr(self.model, "save_pretrained")
-            place = folder if is_pretrained else folder / "model.safetensors"
             processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-            with locked_folder(folder, self.lock_owner):
-                save_weights(self.model, weights, place, self.lock_owner)
+            if _internal_call and output_dir:  # a checkpoint
+                staging = model_of_run(folder, is_alone=False)
+            else:
+                staging = model_on_request(folder, origin_of(self.model))
+            with locked_folder(folder, self.lock_owner), staging as stage:
+                write_module(self.model, weights, stage)
                 if processor is not None:
-                    processor.save_pretrained(folder)
+                    processor.save_pretrained(stage)
         if is_sharded:
             join_ranks().barrier()
         if self.args.push_to_hub and not _internal_call:
@@ -101,10 +107,12 @@ class TrainerOutputs:
         if not self.is_world_process_zero():
             return
         folder = Path(self.args.output_dir)
-        folder.mkdir(parents=True, exist_ok=True)
-        write_whole(folder / "README.md", TrainingSummary.from_trainer(self, **facts).to_model_card())
-        if hasattr(self.model, "create_or_update_model_card"):  # peft adds its own lines
-            self.model.create_or_update_model_card(str(folder))
+        with staged_in(folder) as stage:
+            (stage / CARD).write_text(TrainingSummary.from_trainer(self, **facts).to_model_card(), "utf-8")
+            if hasattr(self.model, "create_or_update_model_card"):  # peft adds its own lines
+                self.model.create_or_update_model_card(str(stage))
+            if not Ledger(folder, "request").write(CARD, (stage / CARD).read_bytes()):
+                tell(f"{folder / CARD} is kept, since you wrote or edited it. Delete it to get a new card.")
 
     def push_to_hub(
         self,

@@ -1,12 +1,15 @@
 """Writes a run's trained model and its predictions."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
 
 from abreast.engine.engine import Engine
-from abreast.files import staged_into, write_whole
-from abreast.models.saving import BASE_CONFIG, ENTRY_FILES, WEIGHT_FILES, names_to_save, save_model
+from abreast.models.saving import names_to_save, save_model
+from abreast.ownership.ledger import Ledger
+from abreast.ownership.model_folder import model_of_run
+from abreast.ownership.unrecorded import Writer
 from abreast.parallel.update import diverged
 from abreast.tasks.base import Evaluation
 from abreast.training.job import Job
@@ -21,14 +24,13 @@ def write_model(engine: Engine, model: Any, job: Job, folder: Path) -> list[str]
         if not all(bound.isfinite() for weight in trained for bound in weight.aminmax()):
             raise diverged("model", engine.state.progress.steps, job.plan.precision)
         del trained
-        folder.mkdir(parents=True, exist_ok=True)
-        with staged_into(folder, last=ENTRY_FILES, replacing=(*WEIGHT_FILES, BASE_CONFIG)) as stage:
+        with model_of_run(folder) as stage:
             tokenizer = job.task.vocabulary.optional_tokenizer
             notices = save_model(model, weights, job.model_spec, tokenizer, stage)
-        for name, text in job.task.files_to_save().items():
-            for place in [folder, folder / "merged"] if job.settings.merge_lora else [folder]:
-                (place / name).parent.mkdir(exist_ok=True)
-                write_whole(place / name, text)
+            for name, text in job.task.files_to_save().items():
+                for place in [stage, stage / "merged"] if job.settings.merge_lora else [stage]:
+                    (place / name).parent.mkdir(parents=True, exist_ok=True)
+                    (place / name).write_text(text, encoding="utf-8")
     engine.runner.ranks.barrier()
     return notices
 
@@ -39,5 +41,11 @@ def prediction_rows(evaluation: Evaluation) -> list[dict[str, Any]]:
     return [{"index": index, "prediction": each, **details} for index, (each, details) in enumerate(pairs)]
 
 
-def write_predictions(file: Path, rows: list[dict[str, Any]]) -> None:
-    write_whole(file, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+def write_predictions(file: Path, rows: list[dict[str, Any]], writer: Writer = "run") -> Path:
+    """Return where they are: beside `file`, if somebody else has written that in the meantime."""
+    text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    ledger = Ledger(file.parent, writer)
+    others = (file.with_stem(f"{file.stem}-{number}") for number in itertools.count(1))
+    place = next(each for each in itertools.chain([file], others) if not ledger.obstacle(each.name))
+    ledger.write(place.name, text)
+    return place

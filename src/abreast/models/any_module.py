@@ -1,0 +1,43 @@
+"""Saves a module that a script has built, for `Engine.save` and `Trainer.save_model`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from abreast.checkpoints.locks import locked_folder
+from abreast.files import written_whole
+from abreast.models.saving import Weights, write_tensors
+from abreast.ownership.model_folder import model_on_request
+
+_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
+
+
+def save_weights(model: Any, weights: Weights, path: Path, owner: str) -> None:
+    """Save any module, as a folder for `from_pretrained`, a safetensors file or a file for `torch.load`.
+
+    A folder that is locked by another run than `owner` is refused.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if hasattr(model, "save_pretrained") and path.suffix not in _FILE_SUFFIXES:
+        with locked_folder(path, owner), model_on_request(path, origin_of(model)) as stage:
+            write_module(model, weights, stage)
+        return
+    with written_whole(path) as partial:
+        if path.suffix == ".safetensors":
+            write_tensors(weights, partial)
+        else:
+            with partial.open("wb") as stream:
+                torch.save(weights, stream)
+
+
+def write_module(model: Any, weights: Weights, stage: Path) -> None:
+    if hasattr(model, "save_pretrained"):
+        model.save_pretrained(stage, state_dict=weights)
+    else:
+        write_tensors(weights, stage / "model.safetensors")
+
+
+def origin_of(model: Any) -> str | None:
+    """Return the name or the folder from which the model, or the base of an adapter, was loaded."""
+    return getattr(model, "name_or_path", None)

@@ -1,0 +1,1 @@
+"""Records which files abreast wrote in a folder, so that it deletes and replaces no other."""

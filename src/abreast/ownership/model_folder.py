@@ -1,0 +1,153 @@
+"""Puts a model into a folder that may hold other files, so that it loads as that model and nothing is lost.
+
+The caller writes the model, with any files that belong beside it, into the stage that it is given.
+"""
+
+import filecmp
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from abreast.errors import JobError, UsageError
+from abreast.files import staged_in
+from abreast.ownership.ledger import Ledger
+from abreast.ownership.names import (
+    ADAPTER_CONFIG,
+    CARD,
+    CHAT_TEMPLATES,
+    MERGED_FILES,
+    MODEL_FILES,
+    TOKENIZER_FILES,
+    VOCABULARIES,
+    WHOLE_WEIGHTS,
+    matching,
+)
+from abreast.ownership.unrecorded import read_object
+
+ADAPTER_FILES = "adapter_files"
+"""The folder for an adapter's tokenizer and configs, when those of its base model have their places."""
+_ANY_WHOLE_WEIGHTS = (*WHOLE_WEIGHTS, "pytorch_model*.bin")
+
+
+@contextmanager
+def model_of_run(folder: Path, *, is_alone: bool = True) -> Iterator[Path]:
+    """Yield a stage, whose files then take the place of the model that a run wrote there before.
+
+    Unless it `is_alone`, a script may add parts of the model, as callbacks do in a Trainer's checkpoint.
+    """
+    with staged_in(folder) as stage:
+        yield stage
+        ledger = Ledger(folder)
+        names = _without_card_in_the_way(ledger, _files_in(stage))
+        names = [name for name in names if not (ledger.obstacle(name) and _is_same(stage, folder, name))]
+        shaping = ledger.present([*MODEL_FILES, *(MERGED_FILES if (stage / "merged").exists() else ())])
+        shaping = [name for name in shaping if is_alone and not (stage / name).exists()]
+        if obstacle := next(filter(None, map(ledger.obstacle, [*names, *shaping])), None):
+            raise JobError(
+                f"{folder / obstacle} is in the way of the model, and this run did not write it. The model "
+                f"is saved in {_put_aside(stage, folder)} instead. Move that file, and run the same again."
+            )
+        ledger.move_in(stage, names, [name for name in ledger.names(is_model=True) if ledger.owns(name)])
+
+
+@contextmanager
+def model_on_request(folder: Path, origin: str | None = None, *, is_export: bool = False) -> Iterator[Path]:
+    """Yield a stage, whose files then replace those of the same name, as `save_pretrained` would have it.
+
+    `origin` is the name or the folder from which the model was loaded. An export discards all of a model
+    that abreast wrote there before, and keeps nothing when it is refused, since it can be made again.
+    """
+    with staged_in(folder) as stage:
+        yield stage
+        ledger, is_origin = Ledger(folder, "request"), _is_folder(origin, folder)
+        is_adapter = (stage / ADAPTER_CONFIG).exists()
+        if is_adapter and (is_origin or _is_base(folder, stage)) and ledger.present(_ANY_WHOLE_WEIGHTS):
+            _make_way_for_base(stage)
+            leaving, problem = [], None
+        else:
+            leaving = _superseded(ledger, stage, is_origin=is_origin, is_export=is_export)
+            problem = _problem(ledger, stage, leaving)
+        names = _without_card_in_the_way(ledger, _files_in(stage))
+        for name in names:
+            obstacle = ledger.obstacle(name)
+            if obstacle and (obstacle != name or (folder / name).is_dir()):
+                problem = f"{folder / obstacle} is in the way"
+        if problem:
+            kept = "" if is_export else f" The model is saved in {_put_aside(stage, folder)} instead."
+            raise UsageError(f"Cannot save into {folder}: {problem}. Choose another folder.{kept}")
+        ledger.move_in(stage, names, leaving)
+
+
+def _superseded(ledger: Ledger, stage: Path, *, is_origin: bool, is_export: bool) -> list[str]:
+    """Return the files of the folder's earlier model that go with it."""
+    ours, staged = ledger.names(is_model=True), _files_in(stage)
+    tokenizer = matching(ours, [*TOKENIZER_FILES, *VOCABULARIES])
+    if is_origin:  # what lies beside the weights is this model's own
+        ours = matching(ours, ["adapter_*", *(CHAT_TEMPLATES if "tokenizer_config.json" in staged else ())])
+    elif not (is_export or "tokenizer_config.json" in staged):  # the script may save its tokenizer itself
+        ours = [name for name in ours if name not in tokenizer]
+    if ADAPTER_CONFIG in staged and not is_export:  # the adapter may have been trained on that model
+        ours = [name for name in ours if not matching([name], WHOLE_WEIGHTS)]
+    # Weights are replaced as one, into however many files they are divided.
+    weights = ledger.present(WHOLE_WEIGHTS) if matching(staged, WHOLE_WEIGHTS) else []
+    return [*filter(ledger.owns, ours), *weights]
+
+
+def _problem(ledger: Ledger, stage: Path, leaving: list[str]) -> str | None:
+    """Say why the folder would not load as the staged model, or would lose what another needs."""
+
+    def staying(*patterns: str) -> list[str]:
+        return [name for name in ledger.present(patterns) if name not in leaving]
+
+    folder, is_adapter = ledger.folder, (stage / ADAPTER_CONFIG).exists()
+    if is_adapter and (whole := staying(*_ANY_WHOLE_WEIGHTS)):
+        return f"its {whole[0]} is a whole model, which would be loaded as this adapter's base"
+    if not is_adapter and _is_base(folder, folder):
+        return "it holds the base model of the adapter beside it"
+    if not is_adapter and staying(ADAPTER_CONFIG):
+        return "it holds an adapter that would be loaded with this model"
+    if (stage / "tokenizer_config.json").exists():
+        for name in staying(*CHAT_TEMPLATES):
+            if not (stage / name).exists():
+                return f"its {name} would be loaded with this tokenizer, which has no such template"
+    return None
+
+
+def _make_way_for_base(stage: Path) -> None:
+    """Move all but the adapter itself into a folder of its own, since the base's files have those names."""
+    for entry in list(stage.iterdir()):
+        if not (entry.name.startswith("adapter_") or entry.name == CARD or (entry / ADAPTER_CONFIG).exists()):
+            (stage / ADAPTER_FILES).mkdir(exist_ok=True)
+            entry.rename(stage / ADAPTER_FILES / entry.name)
+
+
+def _without_card_in_the_way(ledger: Ledger, names: list[str]) -> list[str]:
+    """The card that peft saves replaces only one like itself, and no model depends on it."""
+    is_spare = CARD in ledger.names(is_model=True) and ledger.owns(CARD)
+    is_kept = os.path.lexists(ledger.folder / CARD) and not is_spare
+    return [name for name in names if not (name == CARD and is_kept)]
+
+
+def _put_aside(stage: Path, folder: Path) -> Path:
+    places = (folder / f"saved-model-{number}" for number in itertools.count(1))
+    place = next(place for place in places if not os.path.lexists(place))
+    Ledger(place, "request").move_in(stage, _files_in(stage), [])
+    return place
+
+
+def _is_base(folder: Path, adapter: Path) -> bool:
+    return _is_folder(read_object(adapter / ADAPTER_CONFIG).get("base_model_name_or_path"), folder)
+
+
+def _is_folder(name: str | None, folder: Path) -> bool:
+    return bool(name) and os.path.isdir(path := os.path.expanduser(str(name))) and folder.samefile(path)
+
+
+def _is_same(stage: Path, folder: Path, name: str) -> bool:
+    return (folder / name).is_file() and filecmp.cmp(stage / name, folder / name, shallow=False)
+
+
+def _files_in(stage: Path) -> list[str]:
+    return sorted(file.relative_to(stage).as_posix() for file in stage.rglob("*") if file.is_file())
