@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 
 from abreast.data.table import Row, Table, make_fingerprint, normalize_name, quote_list
 from abreast.errors import UsageError
@@ -41,7 +42,7 @@ class ConcatTable(Table):
                 yield from rows_of(part)
                 continue
             for row in rows_of(part):
-                yield Row({spelling.get(key, key): value for key, value in row.values.items()}, row.where)
+                yield replace(row, values={spelling.get(key, key): cell for key, cell in row.values.items()})
 
     @property
     def notices(self) -> list[str]:

@@ -4,8 +4,10 @@ import csv
 import io
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
+from statistics import median
+from typing import Literal
 
 from abreast.data.limits import MAX_ROW_CHARACTERS
 from abreast.data.table import normalize_name
@@ -14,6 +16,12 @@ DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 30
 
 _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t ]*(?:\r\n?|\n)', re.IGNORECASE)
+_NAME = re.compile(r"[^\W\d][\w.-]*(?<!\.)( [\w-]+){0,2}")
+_WORDS_OF_NAMES = {
+    *("text", "texts", "query", "queries", "anchor", "token", "tokens", "word", "words", "name", "title"),
+    *("tweet", "tweets", "comment", "comments", "message", "line", "lines", "sentences", "sequence", "body"),
+    *("description", "reviews", "prompts", "questions", "data", "smiles", "code"),
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,7 @@ class Header:
     known_names: int  # How many of the cells are column names that the task expects.
     matches_rows: bool  # Whether most rows below have as many cells.
     other_candidate_line: int | None = None  # An earlier line that could as well be the header.
+    doubt: Literal["name", "data"] | None = None  # What the unknown header of a lone column is more like.
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,29 @@ def find_header(head: str, usual_delimiter: str, expected: Collection[str]) -> H
         for header in _candidates(head, delimiter, names)
         if len(header.cells) > 1 or delimiter == usual_delimiter or _has_trailing_delimiter(head, header)
     )
-    return max(candidates, key=_likelihood, default=None)
+    header = max(candidates, key=_likelihood, default=None)
+    if header and names and len(header.cells) == 1 and not header.known_names:
+        return replace(header, doubt=_doubt_about(header, head, names))
+    return header
+
+
+def _doubt_about(header: Header, head: str, names: set[str]) -> Literal["name", "data"] | None:
+    """A lone column is read under any name, so nothing else would show that its header is missing."""
+    name = header.cells[0].strip()
+    words = re.findall(r"[^\W_]+", name.casefold())
+    is_usual = [word in names or word in _WORDS_OF_NAMES for word in words]
+    if name == "0" or is_usual == [True]:  # pandas calls a column without a name 0
+        return None
+    records = islice(_records(head, header.delimiter), header.title_rows + 1, 2 * MAX_TITLE_ROWS)
+    texts = [record.cells[0].strip() for record in records]
+    if not texts or not _NAME.fullmatch(name):
+        return "data"
+    is_much_shorter = 2 * len(name) < median(map(len, texts))
+    if " " in name:
+        is_name = is_usual[-1] or (name.istitle() and is_much_shorter)
+    else:
+        is_name = any(is_usual) or is_much_shorter or all(" " in text for text in texts)
+    return "name" if is_name else "data"
 
 
 def _likelihood(header: Header) -> tuple[int, ...]:

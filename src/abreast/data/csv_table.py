@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 
 from abreast.data.csv_header import Header, allow_long_cells
 from abreast.data.limits import MAX_COLUMNS, MAX_ROW_CHARACTERS
@@ -17,6 +17,10 @@ _DELIMITER_NAMES = {",": "comma", ";": "semicolon", "\t": "tab"}
 _HOW_TO_QUOTE = 'Put the whole cell in double quotes, and write each quote inside it twice ("").'
 _LINE_BREAK = re.compile(r"[\r\n]")
 _ESCAPED_CELL = re.compile(r'(?:^|\t)"(?:[^"\t]*"")+[^"\t]*"(?:\t|$)')
+_OPENING_QUOTE = re.compile(r'(?:^|\t) *"')
+
+_Record = tuple[int, list[str]]
+"""The number of the line on which a row starts, and its cells."""
 
 
 class _QuoteError(UsageError):
@@ -29,7 +33,6 @@ class CsvTable(TextFileTable):
     def __init__(self, file: TextFile, header: Header) -> None:
         super().__init__(file)
         self._header = header
-        self._lines_checked = None if file.checks_all else _LINES_IN_SAMPLE
         self._names = [cell.strip() for cell in header.cells]
         self.columns = [name for name in self._names if name]
         self._check_header()
@@ -38,12 +41,14 @@ class CsvTable(TextFileTable):
             self.note(f"skipped {titles} above the header, which is on line {header.lines_above + 1}.")
         if unnamed := len(self._names) - len(self.columns):
             self.note(f"ignored {pluralize(unnamed, 'column')} with no name.")
-        self._quotes_are_text = self._skip_spaces = False
-        _, raw_header = next(self._records())
+        self._skip_spaces = False
+        _, raw_header = next(self._quoted_records())
+        self._header_cells = len(raw_header)
         self._skip_spaces = {cell[:1] for cell in raw_header[1 : len(self._names)]} == {" "}
-        if header.delimiter == "\t" and self._is_unquoted_tsv(len(raw_header)):
-            self._quotes_are_text = True
-            self.note("its quotes do not enclose cells, so they are read as part of the text.")
+        self._quotes_are_text: bool | None = False
+        """None for a streamed TSV file whose first lines do not show it."""
+        if header.delimiter == "\t":
+            self._settle_quotes(None if file.checks_all else _LINES_IN_SAMPLE)
 
     def __iter__(self) -> Iterator[Row]:
         with self.file.open_lines(newline="") as text:
@@ -52,7 +57,7 @@ class CsvTable(TextFileTable):
     def rows_in(self, lines: Iterable[str], name: str, first_line: int) -> Iterator[Row]:
         names, width, has_unnamed = self._names, len(self._names), "" in self._names
         last_name = names[-1] if width > 1 else None
-        blank = repeated = 0
+        blank = repeated = earlier = 0
         last_line, last_first_cell = 0, ""
         for line, cells in islice(self._records_in(lines, first_line), int(first_line == 1), None):
             if not (cells and (cells[0].strip() or "".join(cells).strip())):
@@ -67,7 +72,8 @@ class CsvTable(TextFileTable):
             if has_unnamed:
                 del values[""]
             last_line, last_first_cell = line, cells[0]
-            yield Row(values, f"{name}, line {line}")
+            yield Row(values, f"{name}, line {line}", blank + repeated - earlier)
+            earlier = blank + repeated
         self._note_skipped(blank, "blank row")
         self._note_skipped(repeated, "repeated header")
         if normalize_name(last_first_cell).rstrip(":") in ("total", "totals", "grand total", "sum"):
@@ -76,19 +82,33 @@ class CsvTable(TextFileTable):
     def fingerprint(self) -> str:
         return make_fingerprint("csv", self.file.digest, self._header.delimiter, self._header.lines_above)
 
-    def _records(self) -> Iterator[tuple[int, list[str]]]:
-        """Yield the header and each row below it, with the number of the line that it starts on."""
-        with self.file.open_lines(newline="") as text:
-            yield from islice(self._records_in(text, 1), self._lines_checked)
+    def _quoted_records(self) -> Iterator[_Record]:
+        """Yield the header and each row below it, as they are if quotes enclose cells."""
+        above = self._header.lines_above
+        with self.file.open_lines(newline="", errors="replace") as text:
+            yield from self._parse(islice(text, above, None), above + 1, quotes_are_text=False)
 
-    def _records_in(self, lines: Iterable[str], first_line: int) -> Iterator[tuple[int, list[str]]]:
-        allow_long_cells()
+    def _records_in(self, lines: Iterable[str], first_line: int) -> Iterator[_Record]:
         above = self._header.lines_above if first_line == 1 else 0
-        line = first_line = first_line + above
+        rest: Iterator[str] = islice(lines, above, None)
+        line = first_line + above
+        # Both readings agree until a cell starts with a quote. Only then must a stream see the whole file.
+        while self._quotes_are_text is None and (text := next(rest, None)) is not None:
+            if _OPENING_QUOTE.search(text):
+                self._settle_quotes(None)
+                rest = chain([text], rest)
+            else:
+                yield from self._parse([text], line, quotes_are_text=True)
+                line += 1
+        yield from self._parse(rest, line, quotes_are_text=bool(self._quotes_are_text))
+
+    def _parse(self, lines: Iterable[str], first_line: int, *, quotes_are_text: bool) -> Iterator[_Record]:
+        allow_long_cells()
+        line = first_line
         reader = csv.reader(
-            islice(lines, above, None),
+            lines,
             delimiter=self._header.delimiter,
-            quoting=csv.QUOTE_NONE if self._quotes_are_text else csv.QUOTE_MINIMAL,
+            quoting=csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL,
             skipinitialspace=self._skip_spaces,
             strict=True,
         )
@@ -102,12 +122,20 @@ class CsvTable(TextFileTable):
     def _is_header(self, cells: list[str]) -> bool:
         return [cell.strip('\ufeff" ') for cell in cells[: len(self._names)]] == self._names
 
-    def _is_unquoted_tsv(self, header_cells: int) -> bool:
-        """Check whether the quotes in a TSV file are only text, as many programs write TSV unquoted."""
-        tabs, has_quotes = len(self._names) - 1, False
-        with self.file.open_lines() as text:
-            lines = islice(text, self._header.lines_above, self._lines_checked)
-            if next(lines).startswith('"'):
+    def _settle_quotes(self, most_lines: int | None) -> None:
+        self._quotes_are_text = self._is_unquoted_tsv(most_lines)
+        if self._quotes_are_text:
+            self.note("its quotes do not enclose cells, so they are read as part of the text.")
+
+    def _is_unquoted_tsv(self, most_lines: int | None) -> bool | None:
+        """Check whether the quotes in a TSV file are only text, as many programs write TSV unquoted.
+
+        Return None if lines after the first `most_lines` could change the answer.
+        """
+        tabs, header_cells, has_quotes = len(self._names) - 1, self._header_cells, False
+        with self.file.open_lines(errors="replace") as text:
+            lines = islice(text, self._header.lines_above, most_lines)
+            if not tabs or next(lines).startswith('"'):
                 return False
             for line in lines:
                 if line.strip() and (line.rstrip().count("\t") > tabs or line.count("\t") < header_cells - 1):
@@ -116,12 +144,13 @@ class CsvTable(TextFileTable):
                     if _ESCAPED_CELL.search(line):
                         return False
                     has_quotes = True
-        if not has_quotes or not tabs:
-            return False
+        records = islice(self._quoted_records(), most_lines if has_quotes else 0)
         try:
-            joined = min((n for n, cells in self._records() if _LINE_BREAK.search("".join(cells))), default=0)
+            joined = min((n for n, cells in records if _LINE_BREAK.search("".join(cells))), default=0)
         except _QuoteError:
             return True
+        if most_lines:
+            return None
         if joined:
             raise UsageError(
                 f"{self.name}, line {joined}: a quote opens here and closes on a later line, yet each "
@@ -135,6 +164,17 @@ class CsvTable(TextFileTable):
             raise UsageError(
                 f"{where}: this row could be the header, and so could line {other_line}. "
                 "Remove the rows above the header, or move this row to the end if it is data."
+            )
+        if self._header.doubt == "data":
+            raise UsageError(
+                f"{where}: the file seems to have no header, as {quote_list(self._names)} reads like the "
+                "rows below it. Add a first line with a name for the column, such as text. If that is its "
+                "name, give it as --text_column."
+            )
+        if self._header.doubt == "name":
+            self.note(
+                f"{quote_list(self._names)} is read as the header. If it is data, add a line above it with a "
+                "name for the column, such as text."
             )
         if len(self._names) > MAX_COLUMNS:
             raise UsageError(

@@ -45,14 +45,20 @@ _HINTS = {
     "": "The row or the file is cut short.",
 }
 
+Decoded = tuple[Any, str, int]
+"""A value, its location, and the number of blank lines before it in JSON Lines."""
 
-def read_json_lines(text: TextIO, name: str) -> Iterator[tuple[Any, str]]:
+
+def read_json_lines(text: TextIO, name: str) -> Iterator[Decoded]:
     return decode_lines(iter(partial(text.readline, MAX_ROW_CHARACTERS + 2), ""), name, 1)
 
 
-def decode_lines(lines: Iterable[str], name: str, first_line: int) -> Iterator[tuple[Any, str]]:
+def decode_lines(lines: Iterable[str], name: str, first_line: int) -> Iterator[Decoded]:
+    last = first_line - 1
     for number, line in enumerate(lines, first_line):
-        yield from _decode_rows(line, name, number)
+        for value, where in _decode_rows(line, name, number):
+            yield value, where, max(number - last - 1, 0)
+            last = number
 
 
 class JsonDocument:
@@ -65,7 +71,7 @@ class JsonDocument:
         self._depth = 0
         self._last_string = ""
 
-    def __iter__(self) -> Iterator[tuple[Any, str]]:
+    def __iter__(self) -> Iterator[Decoded]:
         row_depth: float = 0  # It is 1 or 2 inside the array of rows, and infinite once that has ended.
         count = 0
         try:
@@ -87,7 +93,7 @@ class JsonDocument:
                     text, line = self._take()
                     for value, where in _decode_rows(text, self._name, line):
                         # An array may be all on one line, so the row's number is given too.
-                        yield value, f"{where}, row {count}" if row_depth else where
+                        yield value, f"{where}, row {count}" if row_depth else where, 0
         except ijson.JSONError:
             text, line = self._take()
             if not text and not self._depth:  # The file is blank.

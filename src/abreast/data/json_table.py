@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from abreast.data.json_row_length import RowLimitedReader
-from abreast.data.json_rows import JsonDocument, decode_lines, read_json_lines
+from abreast.data.json_rows import Decoded, JsonDocument, decode_lines, read_json_lines
 from abreast.data.limits import RowTooLongError
 from abreast.data.table import SAMPLE_ROWS, Row, infer_columns, make_fingerprint, quote_list
 from abreast.data.text_file import TextFile
@@ -75,12 +75,12 @@ class JsonTable(TextFileTable):
             yield from _as_rows(read(text, self.name))
 
 
-def _as_rows(values: Iterable[tuple[Any, str]], row_type: type[Any] | None = None) -> Iterator[Row]:
-    for value, where in values:
+def _as_rows(values: Iterable[Decoded], row_type: type[Any] | None = None) -> Iterator[Row]:
+    for value, where, blank_lines in values:
         row_type = row_type or (str if isinstance(value, str) else dict)
         if not isinstance(value, row_type):
             raise _row_type_error(value, where)
-        yield Row({"text": value} if isinstance(value, str) else value, where)
+        yield Row({"text": value} if isinstance(value, str) else value, where, blank_lines)
 
 
 def parse_object(line: str) -> dict[str, Any] | None:

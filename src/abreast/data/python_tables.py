@@ -20,7 +20,7 @@ class PythonTable(Table):
         self.columns = infer_columns(self)
 
     def __iter__(self) -> Iterator[Row]:
-        blank = 0
+        blank = earlier = 0
         wanted = "a text, as the first is" if self.is_plain_text else "a dict of column names to values"
         for number, item in enumerate(self._items(), 1):
             where = f"{self.name}, row {number}"
@@ -29,7 +29,8 @@ class PythonTable(Table):
             if not isinstance(item, str):
                 yield Row(check_row(item, where), where)
             elif item.strip():
-                yield Row(check_row({"text": item}, where), where)
+                yield Row(check_row({"text": item}, where), where, blank - earlier)
+                earlier = blank
             else:
                 blank += 1
         self._note_skipped(blank, "blank text")
@@ -37,7 +38,7 @@ class PythonTable(Table):
     def fingerprint(self) -> str:
         content, encode = hashlib.sha256(), json.JSONEncoder(default=str).encode
         for row in self:
-            content.update(encode(row.values).encode())
+            content.update(encode(row.values).encode() + b"\n" * row.skipped_before)
         return make_fingerprint("objects", self.is_plain_text, content.hexdigest())
 
 

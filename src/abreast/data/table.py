@@ -5,7 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -22,6 +22,8 @@ class Row:
     """Cells of a CSV are always text. A JSON row may lack a key."""
     where: str
     """The row's location for error messages, such as `train.csv, line 12`."""
+    skipped_before: int = field(default=0, repr=False)
+    """How many rows the reader skipped between the last one and this, such as blank ones."""
 
 
 class Table(ABC):

@@ -66,9 +66,9 @@ class TextFile:
             yield text
 
     @contextmanager
-    def open_lines(self, newline: str | None = None) -> Iterator[Iterable[str]]:
+    def open_lines(self, newline: str | None = None, errors: str = "strict") -> Iterator[Iterable[str]]:
         """Yield the lines. One that is too long is refused before all of it is read, if `scan` has not."""
-        with self.open(newline) as text:
+        with self.open(newline, errors) as text:
             yield text if self.checks_all else self._limited_lines(text)
 
     def _limited_lines(self, text: TextIO) -> Iterator[str]:

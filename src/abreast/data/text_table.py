@@ -47,11 +47,12 @@ class LinesTable(TextFileTable):
             yield from self.rows_in(lines, self.name, 1)
 
     def rows_in(self, lines: Iterable[str], name: str, first_line: int) -> Iterator[Row]:
-        blank = 0
+        blank = earlier = 0
         for number, line in enumerate(lines, first_line):
             # Files that were joined with `cat` keep their byte-order marks.
             if (text := line.rstrip("\r\n").removeprefix("\ufeff")).strip():
-                yield Row({"text": text}, f"{name}, line {number}")
+                yield Row({"text": text}, f"{name}, line {number}", blank - earlier)
+                earlier = blank
             else:
                 blank += 1
         self._note_skipped(blank, "blank line")

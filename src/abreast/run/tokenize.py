@@ -20,7 +20,7 @@ from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields, Split
 from abreast.tasks.text.unknown_tokens import UnknownTokens
 from abreast.tasks.user_task import describe_task, is_built_in
 
-_ENCODING_VERSION = 4
+_ENCODING_VERSION = 5
 """Increase this with any change to what a task stores, so that older caches are not used."""
 _ROWS_IN_KEY = 32
 _LIMITS = {"train": "max_train_samples", "validation": "max_eval_samples", "test": "max_predict_samples"}

@@ -2,11 +2,13 @@
 
 import dataclasses
 import difflib
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from abreast.data import Row, Table
 from abreast.data.concat_table import ConcatTable, unlike_headers_error
+from abreast.data.places import describe_places
 from abreast.data.table import normalize_name, quote_list
 from abreast.errors import UsageError
 from abreast.tasks.base import Task
@@ -30,6 +32,8 @@ _FIELDS_WITH_FALLBACK = {"prompt_ids", "reference"}
 
 def encode_sources(task: Task, table: Table, log: EncodingLog) -> Iterator[Fields]:
     shapes = table.by_shape()
+    if log.split == "test":
+        log.metadata["places"] = describe_places(itertools.islice(table, task.settings.max_predict_samples))
     if not is_built_in(task):
         if len(shapes) > 1:
             raise unlike_headers_error(shapes[0], shapes[1])

@@ -84,7 +84,7 @@ def _infer(job: InferenceJob, ranks: Ranks, scratch: Path, send: Send) -> Inferr
                 "`abreast evaluate` as --validation_file."
             )
         figures |= prefixed("test", evaluation.metrics)
-        rows = prediction_rows(evaluation) if ranks.local_rank == 0 else []
+        rows = prediction_rows(evaluation, examples["test"]) if ranks.local_rank == 0 else []
     return Inferred(figures, rows)
 
 

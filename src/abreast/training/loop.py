@@ -218,7 +218,7 @@ class Loop:
                 "Plain text, or a task without predict, has nothing to predict: the test data is only scored."
             )
         elif self.ranks.rank == 0:
-            write_predictions(self.folder.predictions, prediction_rows(evaluation))
+            write_predictions(self.folder.predictions, prediction_rows(evaluation, self.examples["test"]))
         return evaluation.metrics
 
     def measure_ranks(self) -> list[dict[str, Any]]:

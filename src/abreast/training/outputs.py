@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from abreast.data.places import places_of
 from abreast.engine.engine import Engine
 from abreast.models.saving import names_to_save, save_model
 from abreast.ownership.ledger import Ledger
@@ -12,6 +13,7 @@ from abreast.ownership.model_folder import model_of_run
 from abreast.ownership.unrecorded import Writer
 from abreast.parallel.update import diverged
 from abreast.tasks.base import Evaluation
+from abreast.tasks.examples import Examples
 from abreast.training.job import Job
 
 
@@ -35,10 +37,11 @@ def write_model(engine: Engine, model: Any, job: Job, folder: Path) -> list[str]
     return notices
 
 
-def prediction_rows(evaluation: Evaluation) -> list[dict[str, Any]]:
+def prediction_rows(evaluation: Evaluation, examples: Examples) -> list[dict[str, Any]]:
     predictions = evaluation.predictions or []
-    pairs = zip(predictions, evaluation.details or [{}] * len(predictions), strict=True)
-    return [{"index": index, "prediction": each, **details} for index, (each, details) in enumerate(pairs)]
+    places = places_of(len(predictions), examples.store.metadata.get("places"))
+    rows = zip(places, predictions, evaluation.details or [{}] * len(predictions), strict=True)
+    return [{"index": index, "prediction": each, **details} for index, each, details in rows]
 
 
 def write_predictions(file: Path, rows: list[dict[str, Any]], writer: Writer = "run") -> Path:
