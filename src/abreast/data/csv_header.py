@@ -84,7 +84,8 @@ def _doubt_about(header: Header, head: str, names: set[str]) -> Literal["name", 
     if " " in name:
         is_name = is_usual[-1] or (name.istitle() and is_much_shorter)
     else:
-        is_name = any(is_usual) or is_much_shorter or all(" " in text for text in texts)
+        is_misspelt = sorted(name.casefold()) in map(sorted, names)
+        is_name = any(is_usual) or is_misspelt or is_much_shorter or all(" " in text for text in texts)
     return "name" if is_name else "data"
 
 
