@@ -47,6 +47,7 @@ def test_no_answer_depends_on_the_order_of_the_causes(case):
 def test_each_rule_with_a_title_of_its_own_has_a_sample():
     logs = [case.under_torchrun() for case in SHORT_CASES] + [case.text for case in SAMPLES]
     logs += [raising(HELD_BY_OTHERS, f"model.py:{it}").under_torchrun() for it in ("forward", "load_file")]
+    logs.append("2025-03-04 10:12:31 Pending - Training job waiting for capacity")
     titles = {
         rule.title for cause, rule in catalogue().rules if rule.title and cause.id != "python-exception"
     }

@@ -39,6 +39,11 @@ COLLECTORS = {
     "JSON": lambda line: json.dumps({"log": f"{line}\n", "stream": "stderr"}),
     "line numbers": lambda line: f"[8074] {line}",
     "scheduler": lambda line: f"[2025-03-04T10:12:31.106313Z] fa01b9df || {line}",
+    "logging": lambda line: f"2025-03-04 10:12:31,123 - INFO - {line}",
+    "Airflow": lambda line: f"[2025-03-04, 10:12:31 UTC] {{subprocess.py:93}} INFO - {line}",
+    "logfmt": lambda line: f"time=2025-03-04T10:12:31Z level=info msg={json.dumps(line)}",
+    "Google Cloud": lambda line: json.dumps({"severity": "ERROR", "jsonPayload": {"message": line}}),
+    "CSV export": lambda line: '1741083151101,"{}"'.format(line.replace('"', '""')),
 }
 STACKING = ["Kubernetes", "compose", "pdsh", "Ray", "CloudWatch"]
 
@@ -78,6 +83,24 @@ def with_bars(text, chance):
 def test_collectors_change_nothing(case):
     verdicts = {name: verdict_on(changed(case.text, change)) for name, change in COLLECTORS.items()}
     assert verdicts == dict.fromkeys(COLLECTORS, (case.cause, case.rank))
+
+
+@pytest.mark.parametrize("case", CAPTURED, ids=str)
+def test_a_terminals_wrapping_changes_nothing(case):
+    for width in (80, 120):
+        text = changed(case.text, lambda line: "\n".join(re.findall(f".{{1,{width}}}", line)))  # noqa: B023
+        assert verdict_on(text) == (case.cause, case.rank), width
+
+
+@pytest.mark.parametrize(
+    ("later", "cause"),
+    [("", "sagemaker-capacity"), ("2025-03-04 10:40:02 Downloading - Downloading input data\n", "none")],
+)
+def test_a_job_that_waits_for_capacity_is_told_so_until_it_starts(later, cause):
+    waiting = "2025-03-04 10:12:31 Pending - Training job waiting for capacity......\n"
+    assert (
+        diagnose(f"2025-03-04 10:12:02 Starting - Starting the training job\n{waiting}{later}").cause == cause
+    )
 
 
 @pytest.mark.parametrize("keep_own", [True, False], ids=["stacked", "in place"])

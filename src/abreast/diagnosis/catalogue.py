@@ -27,6 +27,7 @@ class MatchRule:
     raised_in: str | None = None
     statement: str | None = None
     after: str | None = None
+    until: str | None = None
     priority: int = 0
     likely: bool = False
     warning: bool = False
@@ -98,7 +99,7 @@ class Catalogue:
         self.headlines = {cause.headline: cause for cause in self.causes.values()}
         errors = [rule.text for _, rule in self.rules] + [symptom.text for symptom in self.symptoms]
         errors += [*self.headlines, *patterns.NOTABLE, patterns.STORE_TIMEOUT]
-        earlier = [rule.after for _, rule in self.rules if rule.after]
+        earlier = [text for _, rule in self.rules for text in (rule.after, rule.until) if text]
         figures = [text for cause in self.causes.values() for text, _ in cause.details + cause.advice]
         self.settings = {*patterns.ROUTINE, *figures} - {*errors}
         """The patterns that count inside an echoed command or a printed dictionary too."""

@@ -111,6 +111,7 @@ def _match_rule(cause: Cause, rule: MatchRule, entry: LogEntry, log: ParsedLog) 
         or (rule.unless and search(rule.unless, entry.text))
         or (rule.phase and phase_of(entry) != rule.phase)
         or (rule.under and not any(search(rule.under, it.place) for it in frames))
+        or (rule.until and log.after(entry, rule.until))
         or (rule.at_start and log.before(entry, patterns.PROGRESS))
     ):
         return None

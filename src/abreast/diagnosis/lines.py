@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from abreast.diagnosis.collectors import restored
 from abreast.diagnosis.matching import Prefilter
 from abreast.diagnosis.segments import data_start
 from abreast.diagnosis.sources import CHUNK_BYTES
@@ -65,9 +66,8 @@ def cleaned(text: bytes) -> bytes:
 
 def _lines(blocks: list[tuple[int, bytes]]) -> Iterator[tuple[int, str]]:
     for first, block in blocks:
-        for number, line in enumerate(block.split(b"\n"), first):
-            if line:
-                yield number, _text(line)
+        lines = enumerate(block.split(b"\n"), first)
+        yield from restored([(number, _text(line)) for number, line in lines if line])
 
 
 def _text(line: bytes) -> str:

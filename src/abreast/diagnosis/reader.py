@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 from abreast.diagnosis import patterns
 from abreast.diagnosis.catalogue import catalogue
+from abreast.diagnosis.collectors import unwrap_record
 from abreast.diagnosis.lines import cleaned, lines_to_read
 from abreast.diagnosis.matching import search
 from abreast.diagnosis.parsed_log import LogEntry, ParsedLog
-from abreast.diagnosis.segments import Origin, Segment, split_line, unwrap_json
+from abreast.diagnosis.segments import Origin, Segment, split_line
 from abreast.diagnosis.sources import Source
 from abreast.diagnosis.tracebacks import TracebackParser, is_warning
 
@@ -46,7 +47,7 @@ class _Reader:
         for number, line in lines_to_read(self._source.chunks, self._known.prefilter):
             self._line = number
             lines, origin = [line], own
-            if carried := unwrap_json(line, own):
+            if carried := unwrap_record(line, own):
                 lines, origin = cleaned(carried[0].encode(errors="replace")).decode().split("\n"), carried[1]
             for each in lines:
                 for segment in split_line(each, origin):

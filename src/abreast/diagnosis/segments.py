@@ -1,6 +1,5 @@
 """Splits a log line into segments, finds the process that wrote each, and marks quoted data."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -64,9 +63,6 @@ _ERROR_START = r"(?=(?:\w{1,40}\.){0,6}[A-Z]\w{1,40}(?:Error|Exception): )"
 _FLATTENED_ERROR = re.compile(f" {_ERROR_START}")
 _MARKED_ERROR = re.compile(rf"(`{{1,3}}|\*\*){_ERROR_START}")
 _ESCAPED_NEWLINE = re.compile(r"\\[nr](?=[\s\\\[A-Z\"']|torch\.|$)")
-_MESSAGE_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload", "@message", "line", "data")
-_TRACEBACK_KEYS = ("exc_info", "exception", "traceback", "stack_trace")
-_JSON_MESSAGE = re.compile(r'\s*"(?:message|log)": ".*"(?=,?\s*$)')
 _SAMPLE_WORDS = (
     "sample|example|prompt|completion|response|generat(?:ed|ion)|prediction|reference|question|answer|input"
     "|output|text|label|target|decoded|instruction|chosen|rejected|user|assistant|content|title|body|query"
@@ -121,21 +117,17 @@ def data_start(text: str) -> int | None:
     return value.end() if value else None
 
 
-def unwrap_json(line: str, origin: Origin) -> tuple[str, Origin] | None:
-    """Return the text in a log collector's JSON line and its origin, or None for any other line."""
-    member = _JSON_MESSAGE.match(line)
-    if not member and not line.startswith('{"'):
-        return None
-    try:
-        fields: dict[str, Any] = json.loads(f"{{{member[0]}}}" if member else line.rstrip(", "))
-    except (ValueError, RecursionError):
-        return None
-    texts = [fields[key] for key in _MESSAGE_KEYS + _TRACEBACK_KEYS if isinstance(fields.get(key), str)]
-    if type(fields.get("rank")) is int:
-        origin = origin._replace(rank=fields["rank"])
-    if isinstance(host := fields.get("logStreamName") or fields.get("pod") or fields.get("host"), str):
-        origin = origin._replace(host=host)
-    return ("\n".join(texts), origin) if texts else None
+def has_prefix(text: str) -> bool:
+    """Whether the line starts with the tag of a launcher, a rank or a clock."""
+    return bool(_ANY_PREFIX.match(text))
+
+
+def writer_start(lead: str) -> int:
+    """Return where the first prefix begins that names a process or a host, or else the end."""
+    starts = (word.start() for word in re.finditer(r"(?<!\S)\S|[\[(]", lead))
+    return next(
+        (at for at in starts if (found := _ANY_PREFIX.match(lead, at)) and found.lastindex), len(lead)
+    )
 
 
 def _without_prefixes(text: str, origin: Origin) -> tuple[Origin, str, bool]:
