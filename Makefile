@@ -50,9 +50,9 @@ test-oldest test-newest: test-%: $(UV)
 	$(UV) pip freeze --python $(ENVS)/$* | grep -E '^(torch|transformers|huggingface.hub)=='
 	PYTHONDONTWRITEBYTECODE= $(ENVS)/$*/bin/python -m pytest -q $(CORE_TESTS)
 
-# It checks the torch that is already there, so it installs nothing.
+# It checks the torch that is already there, so it installs nothing. Simulated cards compute at a CPU's pace.
 gpu-check:
-	$(FROM_CHECKOUT) $(PRESENT_PYTHON) -m benchmarks.gpu_check
+	$(FROM_CHECKOUT) $(PRESENT_PYTHON) -m benchmarks.gpu_check $(if $(SIMULATED_CUDA),--time-limit 2400)
 
 gpu-benchmark:
 	$(FROM_CHECKOUT) $(PRESENT_PYTHON) -m benchmarks.gpu_benchmark

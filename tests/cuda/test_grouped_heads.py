@@ -51,7 +51,9 @@ def test_a_pass_and_generation_take_a_fused_kernel_and_give_the_same(precision, 
             model.generate(**inputs, min_new_tokens=3, max_new_tokens=3)
 
     assert fused.count == 4 * model.config.num_hidden_layers
-    torch.testing.assert_close(logits, plain, rtol=0, atol=1e-5 if precision == "fp32" else 2e-3)
+    is_real = inputs["attention_mask"].bool()  # kernels differ in what they give a query that sees nothing
+    tolerance = 1e-5 if precision == "fp32" else 2e-3
+    torch.testing.assert_close(logits[is_real], plain[is_real], rtol=0, atol=tolerance)
 
 
 def test_a_compiled_model_gets_repeated_heads_too_and_compiles_once():

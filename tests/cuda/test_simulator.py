@@ -255,20 +255,17 @@ def test_a_failed_capture_leaves_the_generator_unusable_until_another_succeeds()
 
 @pytest.mark.simulated
 def test_what_nccl_refuses_raises():
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        values = gpu(4, 4)
-        dist.all_reduce(values)
-        refused = {
-            "device type cpu": values.cpu(),
-            "not supported for NCCL": values.short(),
-            "contiguous": values.T,
-        }
-        for message, tensor in refused.items():
-            with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
-                dist.all_reduce(tensor)
-    finally:
-        dist.destroy_process_group()
+    join_ranks()  # which an earlier test in this process may have done
+    values, nccl = gpu(4, 4), dist.new_group(backend="nccl")
+    dist.all_reduce(values, group=nccl)
+    refused = {
+        "device type cpu": values.cpu(),
+        "not supported for NCCL": values.short(),
+        "contiguous": values.T,
+    }
+    for message, tensor in refused.items():
+        with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+            dist.all_reduce(tensor, group=nccl)
 
 
 def exchange():

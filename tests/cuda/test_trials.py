@@ -35,7 +35,7 @@ def long_tailed(task):
 
 def decided(folder, model_type, task, precision, dtype=torch.float32, hook=None, **options):
     model_folder = tiny.save_model(folder, model_type, task, **tiny.own_dropout(model_type))
-    job = job_for(model=model_folder, train_file=long_tailed(task), cuda_graphs=True, **options)
+    job = job_for(model=model_folder, task=task, train_file=long_tailed(task), cuda_graphs=True, **options)
     model = build_model(job.model_spec, "fp32", GPU)[0].to(dtype)
     if hook:
         find_blocks(model)[0].register_forward_pre_hook(hook)
@@ -44,15 +44,24 @@ def decided(folder, model_type, task, precision, dtype=torch.float32, hook=None,
     return verified_fast_paths(replace(setup, remaining=remaining), ALONE)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+IN_BOTH = [("llama", "causal-lm"), ("gpt2", "causal-lm"), ("bert", "classification"), ("t5", "seq2seq")]
+IN_FP16 = [("qwen3", "causal-lm"), ("bart", "seq2seq"), ("pegasus", "seq2seq"), ("bert", "masked-lm")]
+IN_FP16 += [(name, "classification") for name in ("roberta", "distilbert", "llama")]
+
+
 @pytest.mark.parametrize(
-    ("model_type", "task"),
-    [("llama", "causal-lm"), ("gpt2", "causal-lm"), ("bert", "classification"), ("t5", "seq2seq")],
+    ("model_type", "task", "precision"),
+    [*((*each, "fp32") for each in IN_BOTH), *((*each, "fp16") for each in IN_BOTH + IN_FP16)],
 )
 def test_graphs_pass_with_dropout_and_long_tailed_lengths(tmp_path, model_type, task, precision):
     paths = decided(tmp_path, model_type, task, precision)
     assert paths.notices == ()
     assert paths.as_json()["unpadded"] is paths.as_json()["cuda_graphs"] is True
+
+
+def test_a_window_runs_unpadded_where_there_is_flash_attention(tmp_path):
+    paths = decided(tmp_path, "mistral", "causal-lm", "fp16").as_json()
+    assert (paths["unpadded"] is paths["cuda_graphs"] is True) == DeviceKind.local(True).has_bf16
 
 
 def test_a_model_in_bf16_without_autocast_is_tried_in_bf16(tmp_path):

@@ -5,6 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from support import tiny
 from support.running import attempt_for, job_for, on_ranks
 
@@ -84,6 +86,8 @@ def take_step(loop, epoch):
     ("name", "padded"), [*((name, True) for name in CASES), *((name, False) for name in UNPADDED)]
 )
 def test_a_step_does_not_wait(name, padded, tmp_path):
+    if name == "permutation-lm" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("this version's XLNet makes a mask on the host in each pass")
     with mock.patch.object(Unpadded, "obstacle", return_value="the test pads") if padded else nullcontext():
         loop = loop_after_a_step(name, tmp_path)
     assert (loop.engine.fast_paths["unpadded"] is True) != padded
