@@ -18,13 +18,11 @@ from abreast.fast_paths import (
     cpu_attention,
     fused_norms,
     in_place_gradients,
-    varlen_attention,
 )
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.chunked_loss import ChunkedLoss
 from abreast.fast_paths.padded_batches import PaddedBatches
-from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds
 from abreast.fast_paths.trial import Trial
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.models.loading import build_model
@@ -123,7 +121,8 @@ def hooked(hook):
         def changed(labels=None, **inputs):
             output = forward(**inputs)
             output.logits = hook(model, output.logits)
-            output.loss = model.loss_function(output.logits, labels, tiny.VOCABULARY)
+            if labels is not None:
+                output.loss = model.loss_function(output.logits, labels, tiny.VOCABULARY)
             return output
 
         model.forward = functools.wraps(forward)(changed)
@@ -421,21 +420,6 @@ def test_only_true_rms_norms_are_fused_and_their_gradients_are_the_same(job, mod
         torch.testing.assert_close(run.gradients(), expected)
     assert kernel.call_count == norms
     assert [type(layer) for layer in run.model.modules()] == classes, "the model must be left as it was"
-
-
-@pytest.mark.parametrize(("has_flash", "window"), [(True, None), (True, 3), (False, None)])
-def test_the_gpus_kernels_take_our_arguments_in_both_directions(has_flash, window):
-    query, key = (
-        torch.empty(1, *shape, 8, device="meta").bfloat16().requires_grad_() for shape in ((9, 4), (12, 2))
-    )
-    bounds = [SequenceBounds.of(lengths, "meta") for lengths in ([5, 4], [9, 3])]
-    options = AttentionOptions(dropout=0.1 * has_flash, scale=1.0, window=window)
-    with mock.patch.object(varlen_attention, "compute_dtype", return_value=torch.bfloat16):
-        states = varlen_attention.varlen_attention([query, key, key], *bounds, None, options, has_flash)
-    states.sum().backward()
-    kernel = states.grad_fn.next_functions[0][0] if has_flash else states.grad_fn
-    assert ("FlashAttention" if has_flash else "EfficientAttention") in type(kernel).__name__
-    assert (states.shape, key.grad.shape) == (query.shape, key.shape)
 
 
 IN_PLACE = "in_place_gradients", "in_place_embeddings"

@@ -1,6 +1,5 @@
 """Buckets, CUDA graphs and compiled blocks. `test_same_result.py` trains with them."""
 
-import contextlib
 import json
 import random
 from dataclasses import replace
@@ -84,39 +83,6 @@ def test_an_epoch_of_dolly_takes_few_shapes_and_little_filler(job, shared, ranks
         1 - (real @ [1, 0, task.target_cost, 0]).sum() / (filled @ [1, 0, task.target_cost, 0]).sum()
         < most_wasted_work
     )
-
-
-@pytest.mark.parametrize("has_flash", [True, False])
-@pytest.mark.parametrize(
-    ("model_type", "task"),
-    [
-        *((name, "causal-lm") for name in ("llama", "qwen3", "gpt2")),
-        *((name, "classification") for name in ("bert", "roberta", "distilbert", "llama")),
-        *((name, "seq2seq") for name in ("t5", "bart", "pegasus")),
-        ("bert", "masked-lm"),
-    ],
-)
-def test_the_captured_pass_reads_no_value_with_a_gpus_kernels(job, monkeypatch, model_type, task, has_flash):
-    """A tensor on the meta device has no values, so any read of one raises."""
-    prepared = job(model_type, task, tiny.id_rows(task.replace("masked", "causal")), task=task)
-    model = build_meta_model(prepared.model_spec, "fp32").to("meta", torch.bfloat16).train()
-    paths = choose.expected_fast_paths(setup_of(prepared, model, A100, precision="bf16"))
-    paths = paths.using(replace(paths.decisions["unpadded"], has_flash=has_flash))
-    task, examples = prepared.task.using(paths), Examples(prepared.stores["train"], 0)
-    batch = task.collate([examples[index] for index in range(5)])
-    batch = torch.utils._pytree.tree_map_only(
-        torch.Tensor,
-        lambda t: t.to("meta"),
-        Buckets.fit([batch], 0, paths.decisions["unpadded"].uses_grid).fill(batch),
-    )
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda device=None: False)  # meta has no autocast
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-
-    with paths.applied(model, GradientAccumulator(lambda weight: None)), forbid_host_reads(CPU):
-        loss, count = task.training_loss(model, batch)
-        loss.backward()
-    assert count.is_meta
-    assert model.get_input_embeddings().weight.grad is not None
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ _WHY_NOT_COMPILED = "under context_parallel each block holds collectives, which 
 def paths_for_shared_rows(setup: Setup, ranks: Ranks) -> FastPaths:
     """Return the verified paths, with `ContextParallel` among them. Every rank calls this."""
     paths, sharing = _without_compiling(setup, ranks), setup.layout.context_parallel
-    path = ContextParallel(join_row(ranks, sharing)).configured(setup)
+    path = ContextParallel(join_row(ranks, sharing))
     reason = path.obstacle(setup, paths)
     # Before sharding, only rank 0 has weights and buffers to run the whole model with.
     reason = reason or ranks.gather(_failure(path, setup, paths, ranks) if ranks.rank == 0 else None)[0]

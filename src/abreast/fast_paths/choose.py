@@ -14,9 +14,11 @@ from abreast.fast_paths.cuda_graphs import CudaGraphs
 from abreast.fast_paths.fused_norms import FusedNorms
 from abreast.fast_paths.in_place_embeddings import InPlaceEmbeddings
 from abreast.fast_paths.in_place_gradients import InPlaceGradients
+from abreast.fast_paths.left_padded_prompts import LeftPaddedPrompts
 from abreast.fast_paths.packed_rows import PackedRows
 from abreast.fast_paths.padded_batches import PaddedBatches
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
+from abreast.fast_paths.per_example_rope import PerExampleRope
 from abreast.fast_paths.repeated_key_heads import RepeatedKeyHeads
 from abreast.fast_paths.skip_attention_mask import SkipAttentionMask
 from abreast.fast_paths.skip_unread_tokens import SkipUnreadTokens
@@ -26,7 +28,9 @@ from abreast.fast_paths.unpadded import Unpadded
 
 ALL_PATHS: list[FastPath] = [
     RepeatedKeyHeads(),
+    PerExampleRope(),
     PaddedBatches(),
+    LeftPaddedPrompts(),
     StandardLoss(),
     SkipAttentionMask(),
     PackedRows(),

@@ -18,7 +18,6 @@ from abreast.fast_paths.varlen_attention import varlen_attention
 from abreast.parallel.context import RowShare
 
 _SUITABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "moe", "mlp"}
-_ROPE_BY_LENGTH = ("dynamic", "longrope")
 
 
 def refusal(ranks: int, reason: str, fix: str = "") -> UsageError:
@@ -31,14 +30,6 @@ class ContextParallel(FastPath):
     name = "context_parallel"
 
     share: RowShare
-    shows_longest: bool = False
-    """Whether every rank must see the row's highest position, by which RoPE chooses its frequencies."""
-
-    def configured(self, setup: Setup) -> Self:
-        rope = getattr(setup.model.config.get_text_config(), "rope_parameters", None) or {}
-        for_each_layer_type = [each for each in rope.values() if isinstance(each, dict)]
-        kinds = [each.get("rope_type", "") for each in for_each_layer_type or [rope]]
-        return replace(self, shows_longest=any(word in kind for kind in kinds for word in _ROPE_BY_LENGTH))
 
     def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
         if setup.runs_user_code:
@@ -101,10 +92,10 @@ class ContextParallel(FastPath):
         bounds, tokens = batch.inputs["bounds"], batch.inputs["input_ids"].shape[1]
         part, inputs = self.share.part(tokens), dict(batch.inputs)
         # A model takes no empty row. No other token attends to the filler, and it predicts nothing.
-        fillers = int(self.shows_longest or not part)
+        fillers = int(not part)
         for name, value in batch.inputs.items():
             if torch.is_tensor(value) and value.shape == (1, tokens):
-                filler = {"position_ids": bounds.longest - 1, "labels": -100}.get(name, 0)
+                filler = -100 if name == "labels" else 0
                 inputs[name] = pad(value[:, part.start : part.stop], (0, fillers), value=filler)
         is_own = (batch.positions >= part.start) & (batch.positions < part.stop)
         return batch._replace(

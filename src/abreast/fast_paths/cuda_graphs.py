@@ -12,6 +12,7 @@ from abreast.fast_paths.chunked_loss import ChunkedLoss
 from abreast.fast_paths.compiled import Compiled
 from abreast.fast_paths.graph_runner import GraphRunner
 from abreast.fast_paths.host_reads import forbid_host_reads
+from abreast.fast_paths.per_example_rope import PerExampleRope
 from abreast.fast_paths.rehearsal import Rehearsal
 from abreast.fast_paths.trial import Trial
 from abreast.fast_paths.unpadded import Unpadded
@@ -54,6 +55,8 @@ class CudaGraphs(FastPath):
             return reason
         if Unpadded not in earlier:
             return "it needs unpadded"
+        if PerExampleRope in earlier:
+            return "the rotary frequencies depend on each example's length"
         if has_layer_drop(setup.model):
             return "LayerDrop runs other layers in each step"
         if setup.remaining is None:

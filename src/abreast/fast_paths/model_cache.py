@@ -5,6 +5,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torch import nn
+from transformers import PreTrainedModel
+
 T = TypeVar("T")
 
 
@@ -19,3 +22,9 @@ def once_per_model(find: Callable[[Any], T]) -> Callable[[Any], T]:
         return found[model]
 
     return cached
+
+
+@once_per_model
+def inner_models(model: nn.Module) -> list[nn.Module]:
+    """Return the transformers models inside this one, such as its decoder."""
+    return [part for part in model.modules() if isinstance(part, PreTrainedModel) and part is not model]

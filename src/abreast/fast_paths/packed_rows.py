@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 
 from abreast.fast_paths.base import FastPath, FastPaths, Setup
+from abreast.fast_paths.row_trial import require_same_along_row
 from abreast.fast_paths.standard_loss import StandardLoss
 from abreast.fast_paths.trial import Mismatch, Trial
 
@@ -21,6 +22,9 @@ class PackedRows(FastPath):
             return "packing is off"
         if StandardLoss not in earlier and not setup.task.compute_loss:
             return "the model's own loss may need a mask, to leave out the padding"
+        chunk = getattr(setup.model.config.get_text_config(), "attention_chunk_size", None)
+        if chunk and chunk < setup.task.max_length:
+            return f"the model attends within chunks of {chunk} tokens, counted from the start of a row"
         return None
 
     def verify(self, trial: Trial, earlier: FastPaths) -> Self:
@@ -37,4 +41,6 @@ class PackedRows(FastPath):
         leak = (packed[-2:] - changed[-2:]).float().norm() / packed[-2:].float().norm()
         if trial.is_exact and leak > 1e-6:
             raise Mismatch("logits that depend on the neighbouring example")
+        repeats = max(2, task.max_length // 7)
+        require_same_along_row(trial, earlier.using(self), [task.packed([first, second] * repeats)], repeats)
         return self

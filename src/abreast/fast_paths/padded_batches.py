@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from abreast.fast_paths.base import FastPath, FastPaths, Setup
+from abreast.fast_paths.per_example_rope import PerExampleRope, rope_follows_length
 from abreast.fast_paths.trial import Mismatch, Trial
 
 
@@ -15,6 +16,8 @@ class PaddedBatches(FastPath):
     side: Literal["right", "left"] = "right"
 
     def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
+        if rope_follows_length(setup) and PerExampleRope not in earlier:
+            return "a long example would change the rotary frequencies of the others"
         return setup.task.batching_obstacle()
 
     def verify(self, trial: Trial, earlier: FastPaths) -> Self:

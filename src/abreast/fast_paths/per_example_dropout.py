@@ -12,14 +12,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.base import FastPath, FastPaths, Setup
 from abreast.fast_paths.dropout_keys import BatchKeys
 from abreast.fast_paths.dropout_masks import dropout_factors, hashed
 from abreast.fast_paths.dropout_mode import DropoutMode
-from abreast.fast_paths.model_cache import once_per_model
+from abreast.fast_paths.model_cache import inner_models
 from abreast.fast_paths.trial import Mismatch, Trial
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.fast_paths.varlen_attention import varlen_attention
@@ -92,7 +91,7 @@ class PerExampleDropout(FastPath):
     def applied(self, model: nn.Module, accumulator: GradientAccumulator | None) -> Iterator[None]:
         with ExitStack() as stack:
             if model.training:
-                for part in (model, *_inner_models(model)):
+                for part in (model, *inner_models(model)):
                     stack.enter_context(
                         part.register_forward_pre_hook(self.mode.enter_model, with_kwargs=True)
                     )
@@ -107,8 +106,3 @@ class PerExampleDropout(FastPath):
 def _count_sequences(example: Any) -> int:
     """A task's example with several sequences, such as a packed row or a pair, lists their `lengths`."""
     return int(np.size(example.get("lengths", 1))) if isinstance(example, dict) else 1
-
-
-@once_per_model
-def _inner_models(model: nn.Module) -> list[nn.Module]:
-    return [part for part in model.modules() if isinstance(part, PreTrainedModel) and part is not model]

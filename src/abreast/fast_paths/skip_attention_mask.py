@@ -7,6 +7,7 @@ from typing import Self
 
 from abreast.fast_paths.base import FastPath, FastPaths, Setup
 from abreast.fast_paths.padded_batches import PaddedBatches
+from abreast.fast_paths.per_example_rope import PerExampleRope
 from abreast.fast_paths.standard_loss import StandardLoss
 from abreast.fast_paths.trial import Trial
 
@@ -20,6 +21,8 @@ class SkipAttentionMask(FastPath):
             return "it needs padded_batches"
         if StandardLoss not in earlier:  # a router's loss, for one, would count the padding
             return "the loss may read the mask"
+        if PerExampleRope in earlier:
+            return "per_example_rope reads the examples' lengths from the mask"
         return None
 
     def verify(self, trial: Trial, earlier: FastPaths) -> Self:

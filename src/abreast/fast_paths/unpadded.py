@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -14,11 +14,11 @@ from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.attention_trial import AttentionCall, verify_kernel
 from abreast.fast_paths.base import FastPath, FastPaths, Setup
 from abreast.fast_paths.padded_batches import PaddedBatches
+from abreast.fast_paths.row_trial import repeats_in, require_same_along_row
 from abreast.fast_paths.standard_loss import StandardLoss
-from abreast.fast_paths.trial import Mismatch, Trial, require_close
+from abreast.fast_paths.trial import Mismatch, Trial
 from abreast.fast_paths.unpadded_model import has_relative_bias, taking_rows
 from abreast.fast_paths.varlen_attention import varlen_attention
-from abreast.parallel.blocks import find_blocks
 
 # Qwen's `max_window_layers` counts layers, not tokens.
 _ATTENTION_WINDOW = re.compile("window(?!_layers|_pattern)|attention_chunk|local_attention")
@@ -82,7 +82,8 @@ class Unpadded(FastPath):
         paths = earlier.using(replace(self, attend=recording))
         trial.require_same_logits(trial.logits(paths, trial.probes() * 2), trial.plain_logits.repeat(2, 1))
         _require_isolation(trial, paths)
-        _require_long_rows(trial, paths)
+        repeats = repeats_in(trial.setup.layout.micro_batch_tokens, trial.probes())
+        require_same_along_row(trial, paths, trial.probes() * repeats, repeats)
         if windows:
             _require_windows(trial, paths, earlier, {call.options.window or 0 for call in calls} - {0})
         trial.require_finite_training(paths, trial.probes())  # which also shows the calls that have dropout
@@ -141,25 +142,3 @@ def _require_isolation(trial: Trial, paths: FastPaths) -> None:
         parts = trial.logits(paths, [example] * 3).chunk(3)
     if [bool(part.isnan().any()) for part in parts] != [False, True, False]:
         raise Mismatch("logits that depend on the neighbouring example")
-
-
-class _ThroughFirstBlock(Exception):
-    pass
-
-
-def _require_long_rows(trial: Trial, paths: FastPaths) -> None:
-    """A row may be longer than the model has positions. Any fault in that shows after the first block."""
-    examples, positions = trial.probes(), trial.task.vocabulary.positions
-    if positions is None or positions >= trial.setup.layout.micro_batch_tokens:
-        return
-    repeats = positions // sum(len(example["input_ids"]) for example in examples) + 2
-    states = []
-
-    def leave(_: Any, __: Any, output: Any) -> None:
-        states.append(output[0] if isinstance(output, tuple) else output)
-        raise _ThroughFirstBlock
-
-    with find_blocks(trial.model)[0].register_forward_hook(leave), suppress(_ThroughFirstBlock):
-        trial.logits(paths, examples * repeats)
-    first, *_, last = states[0].reshape(repeats, -1)
-    require_close(last, first, "hidden states at the end of a long row", exact=False)

@@ -10,6 +10,7 @@ from abreast.errors import UsageError
 from abreast.fast_paths.base import FastPath, Setup
 from abreast.fast_paths.chunked_loss import ChunkedLoss
 from abreast.fast_paths.context_parallel import ContextParallel
+from abreast.fast_paths.left_padded_prompts import LeftPaddedPrompts
 from abreast.fast_paths.packed_rows import PackedRows
 from abreast.fast_paths.padded_batches import PaddedBatches
 from abreast.fast_paths.skip_attention_mask import SkipAttentionMask
@@ -34,6 +35,7 @@ class CausalLM(GeneratingTask):
     predicts_next_token = True
     allowed_fast_paths: ClassVar[tuple[type[FastPath], ...]] = (
         *COMMON_FAST_PATHS,
+        LeftPaddedPrompts,
         SkipAttentionMask,
         PackedRows,
         ChunkedLoss,
@@ -78,6 +80,13 @@ class CausalLM(GeneratingTask):
         known = [given] if isinstance(given, int) else list(given or ())
         if added := [token for token in self._stop_ids if token not in known]:
             generation.eos_token_id = known + added
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether the run may generate. A model that trained on plain text continues its test data."""
+        return self._trained_on_prompts or bool(
+            self.settings.test_file or self.settings.predict_with_generate
+        )
 
     def cache_key(self) -> Any:
         return self._trained_on_prompts
