@@ -23,7 +23,7 @@ class PackedRows(FastPath):
         if StandardLoss not in earlier and not setup.task.compute_loss:
             return "the model's own loss may need a mask, to leave out the padding"
         chunk = getattr(setup.model.config.get_text_config(), "attention_chunk_size", None)
-        if chunk and chunk < setup.task.max_length:
+        if chunk and chunk < setup.task.vocabulary.block_length:
             return f"the model attends within chunks of {chunk} tokens, counted from the start of a row"
         return None
 
@@ -41,6 +41,6 @@ class PackedRows(FastPath):
         leak = (packed[-2:] - changed[-2:]).float().norm() / packed[-2:].float().norm()
         if trial.is_exact and leak > 1e-6:
             raise Mismatch("logits that depend on the neighbouring example")
-        repeats = max(2, task.max_length // 7)
+        repeats = max(2, task.vocabulary.block_length // 7)
         require_same_along_row(trial, earlier.using(self), [task.packed([first, second] * repeats)], repeats)
         return self

@@ -136,13 +136,13 @@ class DataOptions(Options):
     target_lang: str | None = None
     """Language of the targets, for translation."""
     max_length: int | None = Field(None, ge=2)
-    """Inputs are cut to this many tokens. By default the model's limit, or 1,024 if that is less."""
+    """Inputs are cut to this many tokens. By default, only what the model has no positions for is cut."""
     max_prompt_length: int | None = Field(None, ge=1)
     """For dpo: a longer prompt keeps its last so many tokens."""
-    max_target_length: int = Field(128, ge=1)
-    """A seq2seq target is cut to this many tokens."""
+    max_target_length: int | None = Field(None, ge=1)
+    """A seq2seq target is cut to this many tokens. By default, as for `max_length`."""
     packing: bool = False
-    """Fill rows of `max_length` tokens with whole examples that do not attend to each other."""
+    """Fill rows of `max_length` tokens, or 1,024, with whole examples that do not attend to each other."""
     line_by_line: bool | None = None
     """Make each plain text an example, rather than join them into blocks. Default: true for tables."""
     max_train_samples: int | None = Field(None, ge=1)
@@ -171,7 +171,7 @@ class MathematicsOptions(Options):
     max_steps: int | None = Field(None, ge=1)
     """Optimizer steps to take. Wins over `num_train_epochs`."""
     learning_rate: float = Field(5e-5, ge=0)
-    """The peak learning rate."""
+    """The peak learning rate. dpo has 1e-6 by default and reward 1e-4, and both ten times that with LoRA."""
     lr_scheduler_type: Schedule = "linear"
     """One of transformers' schedules."""
     lr_scheduler_kwargs: Arguments = Field(default_factory=dict)
@@ -297,7 +297,7 @@ class OutputOptions(Options):
     generation_metric: Literal["rouge", "bleu"] | None = None
     """How generated text is scored. By default BLEU for translation, else ROUGE."""
     generation_max_length: int | None = Field(None, ge=1)
-    """Most tokens to generate. By default `max_target_length`."""
+    """Most tokens to generate. By default `max_target_length`, else the longest trained answer, or 128."""
     generation_num_beams: int | None = Field(None, ge=1)
     """Beams of the search. By default the model's own setting."""
     save_strategy: Literal["no", "steps", "epoch", "best"] = "steps"

@@ -60,7 +60,7 @@ class LengthSample:
     def _lengths(self, example: Any) -> np.ndarray:
         if "lengths" in example:
             return np.array(example["lengths"], dtype=np.int64).clip(1, self.max_length)[:, None]
-        decoder = [max(1, len(example.get("labels", ())))] if self.has_decoder else []
+        decoder = [max(1, len(example.get("labels", ())[: self.max_length]))] if self.has_decoder else []
         return np.array([[len(example["input_ids"][: self.max_length]), *decoder]])
 
     def loads(self, budget: int, per_rank: int, ranks: int, *, has_grid: bool, replayed: bool) -> np.ndarray:

@@ -10,6 +10,7 @@ from abreast.options import Precision, Settings, StrategyName
 from abreast.parallel.layout import Layout
 from abreast.planner.hardware import GIB, Hardware
 from abreast.planner.workload import NF4_BYTES, Weights, Workload
+from abreast.tasks.generation import GeneratingTask
 
 _CPU_PROCESS_BYTES = 0.45 * GIB
 """The memory that Python, torch and transformers take by themselves."""
@@ -191,10 +192,10 @@ class Estimator:
     def _generation_bytes(self, layout: Layout) -> float:
         settings, task = self.workload.model_spec.settings, self.workload.task
         generates = settings.predict_with_generate or settings.test_file
-        if task.name not in ("seq2seq", "causal-lm") or not generates:
+        if not (generates and isinstance(task, GeneratingTask) and task.name in ("seq2seq", "causal-lm")):
             return 0
         config = task.config.get_text_config(decoder=True)
-        new_tokens = settings.generation_max_length or task.vocabulary.max_target_length
+        new_tokens = task.new_tokens
         longest = (settings.generation_num_beams or 1) * (self.workload.width + new_tokens)
         tokens = max(layout.micro_batch_tokens / layout.context_parallel, longest)  # no prompt is shared
         heads = getattr(config, "num_attention_heads", 1)

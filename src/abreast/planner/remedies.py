@@ -63,14 +63,17 @@ def remedies(settings: Settings, estimator: Estimator, smallest: Layout) -> Iter
 
     can_shorten = workload.task.longest(2, 1) is not None
     if can_shorten and estimator.memory(smallest, traced=False).total < capacity:
-        tokens = len(workload.longest["input_ids"])
-        for shorter in (tokens // 2, tokens // 4, tokens // 16):
+        lengths = {"max_length": len(workload.longest["input_ids"])}
+        if workload.task.name == "seq2seq":
+            lengths["max_target_length"] = len(workload.longest["labels"])
+        for shorter in (max(lengths.values()) // part for part in (2, 4, 16, 64, 256, 1024)):
             if shorter < _SHORTEST_WORTH_NAMING:
                 break
             shortened = replace(estimator, workload=workload.shortened(shorter))
             layout = replace(smallest, micro_batch_tokens=shortened.workload.width)
             if shortened.total_bytes(layout) <= capacity < estimator.total_bytes(smallest):
-                yield f"shorter examples: --max_length {shorter}"
+                limits = " ".join(f"--{name} {shorter}" for name in lengths if lengths[name] > shorter)
+                yield f"shorter examples: {limits}"
                 break
 
     if settings.memory_limit == capacity:

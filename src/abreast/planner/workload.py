@@ -172,7 +172,7 @@ class Workload:
         return replace(self, weights=self.weights.with_lora(), is_lora_estimate=True)
 
     def shortened(self, tokens: int) -> "Workload":
-        labels = len(self.longest.get("labels", ()))
+        labels = min(tokens, len(self.longest.get("labels", ())))
         longest = self.task.longest(tokens, labels) or self.longest
         lengths, mean_tokens = self.lengths.cut_to(tokens), min(self.mean_tokens, tokens)
         return replace(self, longest=longest, mean_tokens=mean_tokens, lengths=lengths, _timelines={})

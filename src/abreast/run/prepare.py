@@ -100,6 +100,7 @@ def prepare_job(
         if not only_planning:
             require_optimizer_package(given)
         given, tables, streams, task, notices = _open_data(given, objects, notify)
+        notices += _choose_learning_rate(task)
         settings = task.settings
         stores: dict[Split, TokenStore] = {}
         if only_planning and not _can_encode(task, tables):
@@ -138,6 +139,17 @@ def prepare_job(
         bool(streams),
         streams,
     )
+
+
+def _choose_learning_rate(task: Task) -> list[str]:
+    """Give the task's own rate to a run that names none, and return the notice that says so."""
+    settings = task.settings
+    if task.learning_rates is None or "learning_rate" in settings.model_fields_set:
+        return []
+    whole, adapter = task.learning_rates
+    rate, trained = (adapter, "a LoRA adapter") if settings.lora_r else (whole, "a whole model")
+    task.settings = settings.model_copy(update={"learning_rate": rate})
+    return [f"learning_rate is {rate:g}, as none is given and TRL advises that for {task.name} of {trained}."]
 
 
 def _source_names(train: Table | None, streams: Sequence[Stream]) -> list[str]:
@@ -190,7 +202,7 @@ def _assume_longest(task: Task, tables: dict[Split, Table], notices: list[str]) 
             f"The task {task.name} cannot be planned without {lacking}, as only it knows its examples."
         )
     notices.append(
-        f"Without {lacking}, every example is taken to have {task.vocabulary.max_length:,} tokens."
+        f"Without {lacking}, every example is taken to have {task.vocabulary.block_length:,} tokens."
     )
     task.load_metadata(None)
     rows = sum(1 for _ in tables.get("train", ()))
@@ -210,22 +222,25 @@ def _workload(
         lengths = LengthSample(stores.get("train"), unseen, task.config.is_encoder_decoder)
         return Workload.of(model_spec, task, longest, mean_tokens, optimizer, lengths)
 
-    has_several_sequences = task.name in ("dpo", "reward", "embedding")
+    vocabulary, has_several_sequences = task.vocabulary, task.name in ("dpo", "reward", "embedding")
+    tokens, labels = vocabulary.block_length, vocabulary.usual_target_length
+    if isinstance(task, TextTask) and stores:
+        sampled = max(int(store.lengths("input_ids").max()) for store in stores.values())
+        if has_several_sequences:  # an example's tokens are those of all its sequences
+            sampled = min(sampled, task.max_length)
+        task.longest_stored = max(sampled, task.max_length) if is_sample else sampled
+        task.planned_tokens = tokens = max(sampled, tokens) if is_sample else sampled
     if not isinstance(task, TextTask) or (has_several_sequences and stores):
         longest, mean_tokens = _longest_stored(task, stores)
-        if is_sample and (possible := task.longest(task.max_length, task.vocabulary.max_target_length)):
+        if is_sample and (possible := task.longest(tokens, labels)):
             longest = max(longest, possible, key=lambda example: task.size(example).tokens)
         return workload(longest, mean_tokens)
-    tokens, labels = task.vocabulary.max_length, task.vocabulary.max_target_length
     mean_tokens = float(tokens)
     if stores:
-        tokens = max(int(store.lengths("input_ids").max()) for store in stores.values())
-        task.longest_stored = tokens
         mean_tokens = float(stores["train"].lengths("input_ids").mean())
         if task.config.is_encoder_decoder and "labels" in stores["train"][0]:
-            labels = max(int(store.lengths("labels").max()) for store in stores.values())
-        if is_sample:
-            tokens, labels = task.longest_input, max(labels, task.vocabulary.max_target_length)
+            stored = max(int(store.lengths("labels").max()) for store in stores.values())
+            labels = max(stored, labels) if is_sample else stored
     return workload(task.longest(tokens, labels), mean_tokens)
 
 

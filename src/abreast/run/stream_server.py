@@ -88,7 +88,7 @@ class StreamServer:
     def windows(self, source: int, start: Position) -> Iterator[EncodedWindow]:
         """Yield the windows of a source that have examples."""
         stream, settings = self._sources[source], self._task.settings
-        chunk_bytes = max(streams.CHUNK_BYTES, _CHUNK_BYTES_PER_TOKEN * self._task.max_length)
+        chunk_bytes = max(streams.CHUNK_BYTES, _CHUNK_BYTES_PER_TOKEN * self._task.vocabulary.block_length)
         latest_epoch = start.epoch
         for window in stream.windows(
             start, chunk_bytes, (settings.seed, source) if settings.shuffle else None
@@ -122,14 +122,20 @@ class StreamServer:
         return (examples, {"scalars": log.metadata.get("scalars", [])}) if examples else None
 
     def _require_planned_length(self, example: Fields, window: Window) -> None:
-        """Ready-made ids are not cut, but the plan and the fast paths rely on the longest example."""
+        """Ready-made ids are not cut, but the fast paths rely on the longest that an example can be."""
         task = self._task
         if not (isinstance(task, TextTask) and task.longest_stored):
             return
-        if (tokens := len(example["input_ids"])) > task.longest_input:
+        if (tokens := max(example.get("lengths") or [len(example["input_ids"])])) > task.longest_input:
             raise UsageError(
                 f"{window.rows.name} has a row of {tokens:,} tokens, more than the run was planned for. "
                 "Give max_length, to plan for so many tokens and to cut longer rows."
+            )
+        if tokens > task.planned_tokens:
+            self._say_once(
+                "long rows",
+                f"{window.rows.name} has a row of {tokens:,} tokens, and the plan allowed for "
+                f"{task.planned_tokens:,}. Such rows are not cut, so they may need more memory than planned.",
             )
 
     def _say_once(self, key: str, notice: str) -> None:

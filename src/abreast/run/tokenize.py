@@ -86,6 +86,9 @@ def _cached_examples(task: Task, table: Table, split: Split, key: dict[str, Any]
             if is_built_in(task):
                 unknown.count(example)
             yield example
+        if split != "test":
+            log.cuts.require_most_kept(table.name, task.settings)
+        metadata["longest_answer"] = log.cuts.longest_answer
         # Sources of unlike shape may spell a column with other case than the joined table does.
         spellings = {normalize_name(name) for name in log.columns_read.difference(table.columns)}
         read = [

@@ -49,6 +49,8 @@ class Task(ABC):
     """The settings that `encode` reads. The data is encoded anew when one of them changes."""
     peft_task: ClassVar[str | None] = None
     """peft's `task_type`, for a LoRA adapter."""
+    learning_rates: ClassVar[tuple[float, float] | None] = None
+    """The default `learning_rate` of a whole model and of an adapter, where the usual one does not suit."""
     allowed_fast_paths: ClassVar[tuple[type[FastPath], ...]] = ()
     """Those of the paths that change batches or the loss, which `collate` and `loss` know how to follow."""
     statistics: ClassVar[tuple[str, ...]] = ()

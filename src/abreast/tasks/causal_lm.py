@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from abreast.data import Row, Table
+from abreast.data import Table
 from abreast.errors import UsageError
 from abreast.fast_paths.base import FastPath, Setup
 from abreast.fast_paths.chunked_loss import ChunkedLoss
@@ -52,12 +52,14 @@ class CausalLM(GeneratingTask):
         if holds_ids(table, self.settings):
             log.metadata["has_prompts"] = rows.named_column(table, "labels", *TARGET_MASKS) is not None
             for _, fields in id_rows(table, self.settings, self.vocabulary, log, aligned_labels=True):
+                log.cuts.add_answer(count_targets(np.array(fields.get("labels", ()))))
                 yield {"labels": fields["input_ids"], **fields}
         elif (dialogues := reader.dialogues(requires_targets=self._trained_on_prompts)) is not None:
             log.metadata["has_prompts"] = True
             for row, dialogue in dialogues:
                 log.metadata["stop_ids"] = sorted({*log.metadata.get("stop_ids", ()), *dialogue.stop_ids})
-                yield self._fitted(row, dialogue, log)
+                if not log.drops_after_cut(row, dialogue.labels, self.max_length):
+                    yield self._fitted(dialogue, log)
         else:
             log.metadata["has_prompts"] = False
             for ids in plain_text_ids(table, self.settings, self.vocabulary, log, causal=True):
@@ -65,7 +67,7 @@ class CausalLM(GeneratingTask):
 
     def pack(self, examples: Iterator[Fields], log: EncodingLog) -> Iterator[Fields]:
         packs = self.settings.packing and log.split == "train"
-        return pack(examples, self.vocabulary.max_length) if packs else examples
+        return pack(examples, self.vocabulary.block_length) if packs else examples
 
     def load_metadata(self, metadata: dict[str, Any] | None) -> None:
         super().load_metadata(metadata)
@@ -91,12 +93,9 @@ class CausalLM(GeneratingTask):
     def cache_key(self) -> Any:
         return self._trained_on_prompts
 
-    def _fitted(self, row: Row, dialogue: Dialogue, log: EncodingLog) -> Fields:
+    def _fitted(self, dialogue: Dialogue, log: EncodingLog) -> Fields:
         limit = self.vocabulary.max_length
-        if len(dialogue.input_ids) > limit:
-            log.count(f"truncated to max_length {limit}", row)
-            if dialogue.answer and set(dialogue.labels[:limit]) == {IGNORED}:
-                log.count("left with no target by that truncation", row)
+        log.cuts.add_answer(count_targets(np.array(dialogue.labels[:limit])))
         fields: Fields = {"input_ids": dialogue.input_ids[:limit], "labels": dialogue.labels[:limit]}
         if log.split != "train" or self.settings.validation_split_percentage:
             fields["prompt_ids"] = dialogue.prompt_ids[-(limit - 1) :]

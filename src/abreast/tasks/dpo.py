@@ -30,6 +30,7 @@ class DPO(CausalLM):
     """`loss` stays the cross-entropy, on which the fast paths are tried."""
 
     name = "dpo"
+    learning_rates = (1e-6, 1e-5)
     metrics: Mapping[str, str] = {"reward_accuracy": "max", "reward_margin": "max"}
     token_settings = (*CausalLM.token_settings, "max_prompt_length")
     statistics = ("reward_accuracy", "reward_margin")

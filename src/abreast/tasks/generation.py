@@ -28,6 +28,7 @@ class GeneratingTask(TokenTask):
     """The model's own settings for generation."""
     _special_targets: Sequence[str] = ()
     """The special tokens that the training data's answers spell out."""
+    _longest_answer = 0
 
     @abstractmethod
     def _prompt(self, example: Example) -> Example:
@@ -75,6 +76,7 @@ class GeneratingTask(TokenTask):
 
     def load_metadata(self, metadata: dict[str, Any] | None) -> None:
         self._special_targets = (metadata or {}).get("special_targets", [])
+        self._longest_answer = (metadata or {}).get("longest_answer", 0)
         if not self.settings.predict_with_generate or metadata is None:
             return
         if not metadata.get("has_prompts", True):
@@ -117,8 +119,11 @@ class GeneratingTask(TokenTask):
         return labels[labels != IGNORED]
 
     @property
-    def _new_tokens(self) -> int:
-        return self.settings.generation_max_length or self.vocabulary.max_target_length
+    def new_tokens(self) -> int:
+        """By default, there is room for an answer as long as any that the model was trained on."""
+        settings, usual = self.settings, self.vocabulary.usual_target_length
+        room = usual if settings.max_target_length else max(usual, self._longest_answer)
+        return settings.generation_max_length or room
 
     @property
     def _beams(self) -> int:
@@ -127,7 +132,7 @@ class GeneratingTask(TokenTask):
     def _generation_size(self, example: Example) -> ExampleSize:
         prompt = len(self._prompt(example)["input_ids"])
         alone = not self._can_be_padded(prompt)
-        return ExampleSize(self._beams * prompt, self._beams * self._new_tokens, alone=alone)
+        return ExampleSize(self._beams * prompt, self._beams * self.new_tokens, alone=alone)
 
     def _can_be_padded(self, prompt: int) -> bool:
         """Whether a prompt of this length gets the same answer in a padded batch as alone."""
@@ -140,7 +145,7 @@ class GeneratingTask(TokenTask):
         # These two settings read the padding as if it were text.
         if path is None or search.no_repeat_ngram_size or prompt < (search.min_length or 0):
             return False
-        return prompt + self._new_tokens <= path.longest
+        return prompt + self.new_tokens <= path.longest
 
     def prepare_model(self, setup: Setup) -> None:
         super().prepare_model(setup)
@@ -155,12 +160,12 @@ class GeneratingTask(TokenTask):
     def predict(self, model: Any, inputs: dict[str, Any]) -> list[list[int]]:
         """Generate the ids of an answer to each prompt, greedily or by beam search."""
         given = 1 if self.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-        room = (self.vocabulary.positions or given + self._new_tokens) - given
+        room = (self.vocabulary.positions or given + self.new_tokens) - given
         search = copy.deepcopy(model.generation_config)
         search.update(
             do_sample=False,
             max_length=None,
-            max_new_tokens=max(1, min(self._new_tokens, room)),
+            max_new_tokens=max(1, min(self.new_tokens, room)),
             num_beams=self._beams,
             num_return_sequences=1,
             pad_token_id=self.vocabulary.pad_id,

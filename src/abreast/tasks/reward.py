@@ -31,6 +31,7 @@ class Reward(Classification):
     """`loss` stays that of a regression, on which the fast paths are tried."""
 
     name = "reward"
+    learning_rates = (1e-4, 1e-3)
     statistics = tuple(_METRICS)
     allowed_fast_paths = tuple(path for path in Classification.allowed_fast_paths if path is not CudaGraphs)
 

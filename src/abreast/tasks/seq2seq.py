@@ -71,8 +71,8 @@ class Seq2Seq(GeneratingTask):
             for row, fields, target, start, labels in zip(
                 batch, inputs, targets, starts, all_labels, strict=True
             ):
+                _count_target(row, len(labels), limit, log)
                 if len(labels) > limit:
-                    log.count(f"truncated to max_target_length {limit}", row)
                     labels = self.vocabulary.encode(
                         text_target=start, truncation=True, max_length=limit
                     ).input_ids
@@ -104,7 +104,8 @@ class Seq2Seq(GeneratingTask):
             labels = id_list(row, column, self.vocabulary.size, ignorable=True) if column else []
             while labels and labels[-1] == IGNORED:
                 labels.pop()
-            kept = allowed_length(labels, "max_target_length", self.settings, self.vocabulary, log, row)
+            kept = allowed_length(labels, "max_target_length", self.settings, self.vocabulary, row)
+            _count_target(row, len(labels), kept, log)
             yield {"input_ids": fields["input_ids"], "labels": labels[:kept]}
 
     def longest(self, tokens: int, labels: int) -> Example:
@@ -152,6 +153,13 @@ class Seq2Seq(GeneratingTask):
 
     def _prompt(self, example: Example) -> Example:
         return example
+
+
+def _count_target(row: Row, tokens: int, limit: int, log: EncodingLog) -> None:
+    log.cuts.add(tokens, min(tokens, limit), limit, "max_target_length")
+    log.cuts.add_answer(min(tokens, limit))
+    if tokens > limit:
+        log.count(f"truncated to max_target_length {limit}", row)
 
 
 def _translation(row: Row, column: str, source: str, target: str, log: EncodingLog) -> tuple[Row, str, str]:

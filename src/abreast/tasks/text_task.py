@@ -83,6 +83,8 @@ class TextTask(Task):
     target_cost = 0.0
     """The work of one target's logits, in tokens."""
     longest_stored = 0
+    planned_tokens = 0
+    """The tokens of the example that the plan was made for. A stream may bring longer ones."""
     takes_use_cache = True
 
     @abstractmethod
@@ -101,8 +103,8 @@ class TextTask(Task):
 
     @property
     def longest_input(self) -> int:
-        """Ready-made token ids are not cut to `max_length`."""
-        return max(self.max_length, self.longest_stored)
+        """The most tokens that a sequence of the run can have."""
+        return self.longest_stored or self.max_length
 
     def batching_obstacle(self) -> str | None:
         """Say why the model cannot take several examples at once, if its config shows that."""

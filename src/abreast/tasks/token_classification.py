@@ -135,6 +135,8 @@ class TokenClassification(TokenTask):
         for pieces in words:
             starts.append(len(ids) if pieces and len(ids) < end else NO_TOKEN)
             ids += pieces
+        kept = len(starts) - starts.count(NO_TOKEN)
+        log.cuts.add(sum(map(bool, words)), kept, self.max_length)
         if len(ids) > end:
             log.count(f"truncated to max_length {self.max_length}", row)
         if not all(words):

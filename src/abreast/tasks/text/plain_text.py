@@ -24,9 +24,10 @@ def plain_text_ids(
     before, after = vocabulary.special_affixes
     closing = [] if one_text or (line_by_line and not causal) else vocabulary.end_ids
     after = [] if causal else after
-    room = vocabulary.max_length - len(before) - len(after)
+    limit = vocabulary.max_length if line_by_line else vocabulary.block_length
+    room = limit - len(before) - len(after)
     if room < 1:
-        raise UsageError(f"max_length {vocabulary.max_length} leaves no room beside the special tokens.")
+        raise UsageError(f"max_length {limit} leaves no room beside the special tokens.")
 
     texts = ((row, rows.text_of(row, column)) for row in table)
     line_end = "\n" if one_text else ""
@@ -39,7 +40,6 @@ def plain_text_ids(
         for block in _blocks(_joined(vocabulary, kept, closing), room):
             yield starting_with(before, block) + after
         return
-    limit = vocabulary.max_length
     for batch, lines in rows.in_batches((row, shortened(vocabulary, text, limit)) for row, text in kept):
         for row, line, ids in zip(batch, lines, vocabulary.ids(lines), strict=True):
             # A text may spell out the special tokens that the tokenizer would add.
@@ -49,6 +49,7 @@ def plain_text_ids(
                 ids = ids[: -len(after)]
             if not has_ended(vocabulary, line, ids):
                 ids = ids + closing
+            log.cuts.add(len(ids), min(len(ids), room), limit)
             if len(ids) > room:
                 log.count(f"truncated to max_length {limit}", row)
             yield [*before, *ids[:room], *after] or [vocabulary.pad_id]

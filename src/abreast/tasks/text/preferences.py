@@ -146,14 +146,24 @@ def truncated(
     sequences: list[dict[str, list[int]]], limit: int, row: Row, log: EncodingLog
 ) -> list[Any] | None:
     """Cut both sequences to `limit`. Return None to skip a pair that this leaves without a difference."""
+    targets = sum(map(_count_targets, sequences))
     if max(len(each["input_ids"]) for each in sequences) <= limit:
+        log.cuts.add(targets, targets, limit)
         return sequences
     first, second = ({name: values[:limit] for name, values in each.items()} for each in sequences)
-    if first["input_ids"] == second["input_ids"] and log.split != "test":
+    are_same = first["input_ids"] == second["input_ids"]
+    log.cuts.add(targets, 0 if are_same else _count_targets(first) + _count_targets(second), limit)
+    if are_same and log.split != "test":
         log.count(f"skipped, as chosen and rejected are the same within max_length {limit}", row)
         return None
     log.count(f"truncated to max_length {limit}", row)
     return [first, second]
+
+
+def _count_targets(sequence: dict[str, list[int]]) -> int:
+    """A reward model's sequence has no labels, and its score is its one target."""
+    labels = sequence.get("labels", [0])
+    return len(labels) - labels.count(rows.IGNORED)
 
 
 def require_own_loss(task: Any) -> None:

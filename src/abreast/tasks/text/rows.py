@@ -12,6 +12,7 @@ from abreast.data import Row, Table, find_column
 from abreast.data.table import normalize_name
 from abreast.errors import UsageError
 from abreast.options import Settings
+from abreast.tasks.text.cuts import Cuts
 from abreast.tasks.text.long_texts import shortened_together
 from abreast.tasks.text.row_sample import RowSample
 from abreast.tasks.text.vocabulary import Vocabulary
@@ -51,6 +52,7 @@ class EncodingLog:
     tally: Counter[str] = field(default_factory=Counter)
     columns_read: set[str] = field(default_factory=set)
     first_seen: dict[str, str] = field(default_factory=dict)
+    cuts: Cuts = field(default_factory=Cuts)
 
     def count(self, what: str, row: Row) -> None:
         self.tally[what] += 1
@@ -67,6 +69,19 @@ class EncodingLog:
         if empty and self.split != "test":
             self.count(f"skipped for an empty {empty[0]}", row)
             return True
+        return False
+
+    def drops_after_cut(self, row: Row, labels: Sequence[int], limit: int) -> bool:
+        """Count what a cut to `limit` takes from a row's labels. Return whether to drop the row for it."""
+        kept, lost = (len(part) - part.count(IGNORED) for part in (labels[:limit], labels[limit:]))
+        is_emptied = self.cuts.add(kept + lost, kept, limit)
+        if is_emptied and self.split == "train":
+            self.count(f"dropped, as max_length {limit} leaves no target", row)
+            return True
+        if len(labels) > limit:
+            self.count(f"truncated to max_length {limit}", row)
+        if is_emptied:  # it adds nothing to the loss, and its prompt can still be answered
+            self.count("left with no target by that truncation", row)
         return False
 
     def notices(self) -> list[str]:

@@ -61,17 +61,15 @@ def id_rows(
             }
         if not fields["input_ids"]:
             raise UsageError(f"{row.where}: input_ids is empty. Remove the row.")
-        kept = allowed_length(fields["input_ids"], "max_length", settings, vocabulary, log, row)
-        yield row, {name: values[:kept] for name, values in fields.items()}
+        kept = allowed_length(fields["input_ids"], "max_length", settings, vocabulary, row)
+        if not log.drops_after_cut(row, fields.get("labels", fields["input_ids"]), kept):
+            yield row, {name: values[:kept] for name, values in fields.items()}
 
 
-def allowed_length(
-    ids: list[int], option: str, settings: Settings, vocabulary: Vocabulary, log: EncodingLog, row: Row
-) -> int:
+def allowed_length(ids: list[int], option: str, settings: Settings, vocabulary: Vocabulary, row: Row) -> int:
     """Ready-made ids are cut only if the user gave the option that limits them."""
     limit = getattr(vocabulary, option)
     if option in settings.model_fields_set and len(ids) > limit:
-        log.count(f"truncated to {option} {limit}", row)
         return limit
     if vocabulary.positions and len(ids) > vocabulary.positions:
         raise UsageError(

@@ -9,8 +9,9 @@ import numpy as np
 
 from abreast.errors import UsageError
 from abreast.options import Settings
+from abreast.tasks.text.positions import Positions, positions_of
 
-_USUAL_MAX_LENGTH = 1024
+_USUAL_BLOCK_LENGTH, _USUAL_TARGET_LENGTH = 1024, 128
 
 
 class Vocabulary:
@@ -24,24 +25,29 @@ class Vocabulary:
                 if getattr(tokenizer, name) is not None:
                     setattr(config, name, getattr(tokenizer, name))
         self.size: int = max(getattr(config, "vocab_size", 0), len(tokenizer) if tokenizer is not None else 0)
-        declared = max(getattr(config, "max_position_embeddings", None) or 0, 0)
         stated = getattr(tokenizer, "model_max_length", 0)
-        if declared - 2 <= stated < declared:  # RoBERTa's family keeps two positions for itself
-            declared = stated
-        self.positions: int | None = None if getattr(config, "rope_parameters", None) else declared or None
+        inputs, targets = positions_of(config, "encoder", stated), positions_of(config, "decoder", stated)
+        self.positions: int | None = inputs.count if inputs.is_hard_limit else None
         """The longest input that the model can take, if it has such a limit."""
-        usual = min(limit for limit in (declared, stated, _USUAL_MAX_LENGTH) if limit)
-        self.max_length = self._limited(settings, "max_length", settings.max_length or usual)
-        self.max_target_length = self._limited(settings, "max_target_length", settings.max_target_length)
+        self.max_length = self._limited(settings, "max_length", inputs)
+        self.max_target_length = self._limited(settings, "max_target_length", targets)
+        usual = settings.max_length or min(stated or _USUAL_BLOCK_LENGTH, _USUAL_BLOCK_LENGTH)
+        self.block_length = min(usual, self.max_length)
+        """The tokens of a packed row, or of a block of joined text. Neither cuts anything off."""
+        self.usual_target_length = min(
+            settings.max_target_length or _USUAL_TARGET_LENGTH, self.max_target_length
+        )
+        """The tokens to allow for a target where the data does not show more."""
 
-    def _limited(self, settings: Settings, option: str, length: int) -> int:
-        if self.positions is None or length <= self.positions:
+    def _limited(self, settings: Settings, option: str, positions: Positions) -> int:
+        length = getattr(settings, option) or positions.count
+        if not positions.is_hard_limit or length <= positions.count:
             return length
         if option in settings.model_fields_set:
             self.notices.append(
-                f"{option} is {self.positions}, not {length}: the model has no more positions."
+                f"{option} is {positions.count}, not {length}: the model has no more positions."
             )
-        return self.positions
+        return positions.count
 
     @property
     def tokenizer(self) -> Any:
@@ -95,6 +101,7 @@ class Vocabulary:
     def fingerprint(self) -> str:
         """Return a hash of everything here that affects the ids of a text, for the token cache's key."""
         facts: list[Any] = [self.size, self.positions, self.max_length, self.max_target_length]
+        facts.append(self.block_length)
         if (tokenizer := self.optional_tokenizer) is not None:
             facts += [type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.chat_template]
             facts += [tokenizer.truncation_side, tokenizer.model_input_names, self.special_affixes]
