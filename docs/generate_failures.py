@@ -45,7 +45,8 @@ prints. `abreast train` and `abreast run` end a failure with the same diagnosis,
 ## What it reads
 
 - Prefixes of mpirun, Horovod, torchrun, srun, Ray, DeepSpeed, CloudWatch, Kubernetes and Compose, stacked or
-  in mid-line, and the JSON lines of log collectors.
+  in mid-line, and any other prefix that nearly every line has.
+- The JSON, logfmt and CSV records of log collectors, and lines that a terminal has wrapped at a fixed width.
 - Python's, IPython's and Rich's tracebacks, among colours, progress bars and other ranks' lines.
 - gzip, UTF-16, and pastes with curly quotes, Markdown's escapes and links, or lost line breaks.
 
@@ -193,6 +194,7 @@ Patterns are [RE2](https://github.com/google/re2/wiki/Syntax)'s, and see a line 
 | `under`, `raised_in` | A pattern for any frame of its traceback, or the innermost, as `file:function` |
 | `statement` | A pattern for the source line that raised it |
 | `after` | A pattern that another line must match. That line becomes the evidence. |
+| `until` | A pattern that no later line may match, for a state that can pass, such as a wait |
 | `phase` | `train`, `eval`, `load` or `save` |
 | `at_start` | It counts only before the first logged loss. |
 | `warning` | It counts in a warning too. |
