@@ -138,6 +138,14 @@ def test_a_run_that_cannot_work_exits_2(aws, user, run, change, message):
     assert user.has_written_nothing()
 
 
+@pytest.mark.parametrize(("change", "is_kept"), [({}, True), ({"save_strategy": "no"}, False)])
+def test_checkpoints_outlast_the_instances_by_default(user, run, change, is_kept):
+    assert user.types("submit", "--dry_run", **run | PLACE | change, job_name="kept") == 0
+    given = json.loads(user.out)["HyperParameters"]
+    assert ("/kept/checkpoints" in given.get("checkpoint_uri", "")) == is_kept
+    assert given.get("save_total_limit") == ("2" if is_kept else None)
+
+
 def test_an_unknown_type_and_an_unknown_model_pass_with_a_notice(user):
     assert (
         user.types("submit", "--dry_run", entry_point="train.py", **PLACE | {"instance_type": "ml.z9.huge"})

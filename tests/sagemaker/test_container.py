@@ -4,11 +4,12 @@ import shutil
 import subprocess
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from abreast import JobError
-from abreast.sagemaker.container import packages, variables
+from abreast.sagemaker.container import packages, results, variables
 
 UNSUPPORTED_DRIVER = 803  # CUDA_ERROR_SYSTEM_DRIVER_MISMATCH
 
@@ -51,3 +52,17 @@ def test_the_python_that_a_job_asks_for_is_the_packages():
     major, minor = metadata.metadata("abreast")["Requires-Python"].removeprefix(">=").split(".")
     start = Path(packages.__file__).with_name("start.py").read_text()
     assert f"sys.version_info < ({major}, {minor})" in start
+
+
+def test_a_models_folders_go_into_the_model_and_logs_do_not(tmp_path):
+    host = SimpleNamespace(is_first=True, model=tmp_path / "model", reports=tmp_path / "reports")
+    of_model, others = (
+        ["summary.json", "1_Pooling/config.json", "base_config/config.json"],
+        ["logs/rank-0.log"],
+    )
+    for name in of_model + others:
+        (tmp_path / "out" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "out" / name).touch()
+    results.collect(host, SimpleNamespace(masks={}), tmp_path / "out")
+    assert all((host.model / name).exists() for name in of_model)
+    assert [path.name for path in host.reports.iterdir()] == ["logs"]

@@ -1,6 +1,7 @@
 """Maps the models and data that the user names to the paths where the job finds them."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from abreast.sagemaker.job_context import JobContext
 MODEL_OPTIONS = ("model", "config_name", "tokenizer_name")
 DATA_OPTIONS = ("train_file", "validation_file", "test_file", "dataset_name")
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges*", "*.model", "*.spm", "*_tokens*.json", "*.jinja")
+_OF_MODEL = re.compile(r"((\d+_\w+|base_config|additional_chat_templates)/)?[^/]+")
+"""The files of a model's folder, and those of sentence-transformers' modules and further templates."""
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".gguf")
 
 
@@ -92,8 +95,8 @@ def _model_files(ctx: JobContext, option: str, path: Path) -> dict[str, Path]:
     if path.is_file():  # a config, whose tokenizer may lie beside it
         beside = (file for pattern in (path.name, *_TOKENIZER_FILES) for file in path.parent.glob(pattern))
         return {file.name: file for file in beside if file.is_file()}
-    files = {name: file for name, file in files_under(path).items() if "/" not in name}
-    weights = [name for name in files if name.endswith(_WEIGHTS)]
+    files = {name: file for name, file in files_under(path).items() if _OF_MODEL.fullmatch(name)}
+    weights = [name for name in files if name.endswith(_WEIGHTS) and "/" not in name]
     needed = [name for name in weights if name.endswith(".safetensors")]
     needed = needed or [name for name in weights if name.startswith("pytorch_model")]
     if option == "model" and not needed:

@@ -22,6 +22,8 @@ _USUAL_CHANNELS = {
     "test_file": ("test",),
 }
 _SET_BY_SAGEMAKER = ("nodes", "node_rank", "master_addr")
+_CHECKPOINTS_KEPT = 2
+"""On S3, where the user did not ask for any and pays for each."""
 _TRACKER_LOGINS = {"wandb": "WANDB_API_KEY", "mlflow": "MLFLOW_TRACKING_URI"}
 
 
@@ -67,6 +69,9 @@ class TrainProgram:
         options = settings.model_dump(mode="json", include=settings.model_fields_set - set(paths))
         options |= {name: path for name, path in paths.items() if name in settings.model_fields_set}
         options |= self._folders(ctx) | {"checkpoint_uri": self._checkpoint_uri(ctx)}
+        is_asked_for = ctx.options.checkpoint_s3_uri or self.settings.checkpoint_uri
+        if options["checkpoint_uri"] and not (is_asked_for or ctx.options.use_spot_instances):
+            options["save_total_limit"] = self.settings.save_total_limit or _CHECKPOINTS_KEPT
         self._options = {name: value for name, value in options.items() if value is not None}
         self._provide_logins(ctx)
         return JobSpec(ctx.account.region, bundle.requirements(self._extras()), options=self._options)
@@ -127,7 +132,9 @@ class TrainProgram:
         if options.checkpoint_local_path:
             findings.note("checkpoint_local_path: not needed, as abreast train writes straight to S3.")
         uri = own or options.checkpoint_s3_uri
-        if not uri and options.use_spot_instances:
+        # An isolated job cannot reach S3, and abreast's own uploads would not use the outputs' KMS key.
+        is_barred = options.enable_network_isolation or options.output_kms_key
+        if not uri and (options.use_spot_instances or not (is_barred or self.settings.save_strategy == "no")):
             uri = f"{ctx.output_path}/{ctx.name}/checkpoints"
         if not uri:
             findings.note(

@@ -11,6 +11,8 @@ from abreast.sagemaker.container.processes import ProcessResult, Runner
 from abreast.sagemaker.container.substitution import replace_in_bytes
 
 _LARGEST_SEARCHED_BYTES = 2**20
+_REPORTS = ("logs", "runs", "reference", "failure.json")
+"""All else belongs to the model, which may have folders, such as an embedder's pooling."""
 
 
 def holds_finished_run(output: Path) -> bool:
@@ -20,8 +22,7 @@ def holds_finished_run(output: Path) -> bool:
 def collect(host: Host, runner: Runner, output: Path) -> None:
     """Move the model and the logs from the command's `output_dir` to the folders that are uploaded."""
     entries = [entry for entry in output.glob("[!.]*") if entry.name != "checkpoints"]
-    model = [entry for entry in entries if entry.name == "merged" or entry.is_file()]
-    model = [entry for entry in model if entry.name != "failure.json"]
+    model = [entry for entry in entries if entry.name not in _REPORTS]
     if host.is_first and holds_finished_run(output):
         _move(model, host.model)
     for report in [*output.glob("logs/*"), *output.glob("failure.json")]:
