@@ -113,8 +113,8 @@ These are the {count} answers that [`abreast explain`](failures.md) can give. Th
 `src/abreast/diagnosis/causes/`. They come from the libraries' source and from public reports, and few have
 been tried here on the hardware or the versions that they concern.
 
-The last column says what abreast's own training does about a cause. Those guards have not run on a GPU or
-on AWS.
+The last column says what abreast's own training does about a cause. [tested.md](tested.md) says which
+hardware that has run on.
 """
 
 CONCLUSION = """\
