@@ -112,7 +112,7 @@ class Ranking:
     def represent(self, device, numbers):
         return [torch.full((n + 1, 2), float(n), device=device, requires_grad=True) for n in numbers]
 
-    def differentiate(self, representations):
+    def differentiate(self, representations, _):
         gradients = [each.detach() + place for place, each in enumerate(representations)]
         return torch.stack([each.sum() for each in gradients]), gradients
 
@@ -121,7 +121,7 @@ def exchange(splits):
     ranks, results = join_ranks(), []
     ranks.require_exchange()
     for split in splits:
-        cache, own = GradientCache(Ranking()), split[ranks.rank]
+        cache, own = GradientCache(Ranking(), range(3)), split[ranks.rank]
         with no_waits():
             with torch.no_grad():
                 cache.add(ranks.device, own, own)

@@ -170,3 +170,29 @@ def sentences(count, seed=0, most=12):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+_EXPERTS = {
+    "glm4_moe": {"n_routed_experts": 4, "moe_intermediate_size": 8, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 8, "num_experts_per_tok": 2},
+    "ernie4_5_moe": {"moe_num_experts": 4, "moe_intermediate_size": 8, "moe_k": 2},
+    "mixtral": {"num_local_experts": 4},
+}
+
+
+def router_biases(model):
+    return [each for name, each in model.state_dict().items() if name.endswith("correction_bias")]
+
+
+def save_experts(folder, model_type, **options):
+    """Save a mixture of experts. Return its routers' biases, which differ by less than bf16 can tell."""
+    torch.manual_seed(0)
+    shape = _IDS | SHAPES["qwen3"] | _EXPERTS[model_type]
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **shape)
+    )
+    for bias in router_biases(model):
+        bias.copy_(64 + torch.rand_like(bias) / 5)
+    model.save_pretrained(folder, **options)
+    tokenizer(False).save_pretrained(folder)
+    return router_biases(model)

@@ -3,10 +3,8 @@
 import json
 
 import pytest
-from support import tiny
 
 from abreast import UsageError
-from abreast.models.pooling import Pooling
 from abreast.options import resolve
 from abreast.run.prepare import preview_run
 
@@ -124,19 +122,3 @@ def test_an_anchor_is_read_with_its_positive_and_all_its_negatives(preview, row)
         "embedding",
         [f"<s> w{n} </s>" for n in (2, 3, 4)],
     )
-
-
-def test_a_models_own_pooling_is_kept_and_one_with_further_layers_is_refused(tmp_path):
-    tiny.save_model(tmp_path, "bert", "masked-lm")
-    settings, _ = resolve({"model": str(tmp_path)})
-    assert Pooling.of(settings).mode == "mean"
-    (tmp_path / "1_Pooling").mkdir()
-    for name, text in Pooling("cls").files(16, 32).items():
-        (tmp_path / name).write_text(text)
-    assert Pooling.of(settings).mode == "cls"
-
-    modules = json.loads((tmp_path / "modules.json").read_text())
-    modules.append({"path": "3_Dense", "type": "sentence_transformers.models.Dense"})
-    (tmp_path / "modules.json").write_text(json.dumps(modules))
-    with pytest.raises(UsageError, match="through Dense"):
-        Pooling.of(settings)

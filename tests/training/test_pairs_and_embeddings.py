@@ -20,7 +20,7 @@ TOLERANCE, ROWS, BETA = 2e-5, 21, 0.5
 TEXTS = [tiny.sentences(ROWS, seed, 7) for seed in range(3)]
 PAIRS = [{"prompt": a, "chosen": f" {b}", "rejected": f" {c}"} for a, b, c in zip(*TEXTS, strict=True)]
 TRIPLES = [
-    {"anchor": a, "positive": b, "negative": c if number % 3 else None}
+    {"anchor": a, "positive": b if number % 4 else "w1 w2", "negative": c if number % 3 else None}
     for number, (a, b, c) in enumerate(zip(*TEXTS, strict=True))
 ]
 CASES = {
@@ -72,9 +72,12 @@ def embedding_loss(model, rows, *_):
         texts = [row[column] for column in columns for row in rows if row[column]]
         return normalize(torch.cat([model(ids_of(each, tiny.tokenizer()))[0].mean(1) for each in texts]))
 
-    return cross_entropy(
-        vectors("anchor") @ vectors("positive", "negative").T / 0.05, torch.arange(len(rows))
-    )
+    texts = [row[column] for column in ("positive", "negative") for row in rows if row[column]]
+    copies = [
+        [text == row["positive"] and m != n for m, text in enumerate(texts)] for n, row in enumerate(rows)
+    ]
+    scores = vectors("anchor") @ vectors("positive", "negative").T / 0.05
+    return cross_entropy(scores.masked_fill(torch.tensor(copies), -torch.inf), torch.arange(len(rows)))
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """What a run saves is what it trained, and the model card's own lines load it."""
 
+import contextlib
 import copy
 import json
 from dataclasses import replace
@@ -10,7 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from support import tiny
+from support import sabotage, tiny
 from support.running import job_for, train_all
 
 from abreast.errors import UsageError
@@ -276,6 +277,22 @@ def test_runs_of_the_first_release_are_still_the_same_runs(tmp_path, monkeypatch
     assert as_begun(job, record, begun_record)[0].model_spec == begun.model_spec
 
 
+def watching_biases(job):
+    """Fail the job if a router computes with rounded biases."""
+
+    def check(layer, _, output):
+        assert layer.e_score_correction_bias.dtype == torch.float32
+
+    def loss(method, model, batch):
+        layers = [each for each in model.modules() if hasattr(each, "e_score_correction_bias")]
+        with contextlib.ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_hook(check))
+            return method(model, batch)
+
+    return sabotage.wrapping(job, "training_loss", loss)
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("saved")
@@ -288,9 +305,17 @@ def runs(tmp_path_factory):
         "tower": added
         | {"model": with_tower(root / "tower-base", "qwen3_vl"), "lora_r": None, "merge_lora": False},
     }
+    tiny.save_experts(root / "experts-base", "ernie4_5_moe")
+    experts = {"model": str(root / "experts-base"), "train_file": PLAIN, "validation_file": PLAIN}
+    cases["experts"] = (
+        added | saving | experts | {"lora_target_modules": ["gate_proj", "up_proj", "down_proj"]}
+    )
     cases |= {f"{name}, sharded": case | {"strategy": "fsdp"} for name, case in cases.items()}
     checkpoint = str(root / "tied/checkpoints/step-2")
     cases["tied, resumed"] = cases["tied, sharded"] | {"resume_from_checkpoint": checkpoint}
+    checkpoint = str(root / "experts/checkpoints/step-2")
+    cases["experts, resumed"] = cases["experts, sharded"] | {"resume_from_checkpoint": checkpoint}
+    cases["routed"] = SHORT | experts | {"strategy": "fsdp", "precision": "bf16", "sabotage": watching_biases}
     cases["bf16"] = cases["untied, sharded"] | {"precision": "bf16"}
     return train_all(2, root, cases)
 
@@ -308,9 +333,23 @@ def test_only_the_rows_of_added_tokens_train(runs, name):
         assert (table[-1] - table[-2]).abs().max() > 0.01
 
 
+def test_shards_in_bf16_route_with_the_stored_biases(runs):
+    assert runs["routed"].summary["steps"] == 4
+    folders = (runs["routed"].folder, runs["routed"].folder.with_name("experts-base"))
+    after, before = (
+        tiny.router_biases(transformers.AutoModelForCausalLM.from_pretrained(at)) for at in folders
+    )
+    assert before
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["tied, sharded", "tied, resumed", "untied, sharded", "in full, sharded", "tower, sharded"]
+    "name",
+    [
+        *("tied, sharded", "tied, resumed", "untied, sharded", "in full, sharded", "tower, sharded"),
+        *("experts, sharded", "experts, resumed"),
+    ],
 )
 def test_shards_and_resumed_runs_save_what_replicas_save(runs, name):
     run, whole = runs[name], runs[name.partition(",")[0]]

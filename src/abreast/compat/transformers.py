@@ -1,6 +1,11 @@
 """One interface to transformers 5.17 and later."""
 
+import copy
+import re
+from collections.abc import Callable
 from typing import Any
+
+import torch
 
 NO_HUB_KERNELS = {"use_kernels": False}
 """Arguments of `from_pretrained`. Newer versions fetch kernels from the hub unless they are told not to.
@@ -27,3 +32,37 @@ def enable_activation_checkpointing(model: Any) -> None:
         model.activation_checkpointing_enable({"use_reentrant": False})
     else:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+
+
+def key_renamer(model: Any) -> Callable[[str], str]:
+    """Return the function by which `from_pretrained` renames a checkpoint's keys, but for their prefix."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    mapping = get_model_conversion_mapping(model)
+    renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
+    converters = [each for each in mapping if isinstance(each, WeightConverter)]
+    return lambda key: rename_source_key(key, renamings, converters)[0]
+
+
+def is_expected_to_go_unread(model: Any, key: str) -> bool:
+    """Whether the model's class knows that its checkpoints hold this tensor, which it does not load."""
+    return any(re.search(pattern, key) for pattern in model._keys_to_ignore_on_load_unexpected or ())
+
+
+def names_listed_for_fp32(model: Any, dtype: torch.dtype) -> set[str]:
+    """Return the keys of the state dict that `from_pretrained` is told not to cast to `dtype`."""
+    lists = ["_keep_in_fp32_modules_strict", *(["_keep_in_fp32_modules"] if dtype == torch.float16 else [])]
+    patterns = {
+        each for part in model.modules() for name in lists for each in getattr(part, name, None) or ()
+    }
+    if not patterns or dtype == torch.float32:
+        return set()
+    listed = re.compile("|".join(each.replace("*", ".*") for each in patterns))
+    return set(filter(listed.search, model.state_dict()))
+
+
+def as_constructed(model: Any, dtype: torch.dtype) -> Any:
+    """Return the model as its class builds it in `dtype`, on the meta device."""
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)

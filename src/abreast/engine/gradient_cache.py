@@ -19,14 +19,15 @@ class StepLoss(Protocol):
         """Return one tensor for each example of the batch."""
 
     def differentiate(
-        self, representations: list[torch.Tensor]
+        self, representations: list[torch.Tensor], examples: Sequence[Any]
     ) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
         """Return each example's loss, and the gradient of their sum for each representation."""
 
 
 class GradientCache:
-    def __init__(self, step_loss: StepLoss) -> None:
-        self._step_loss = step_loss
+    def __init__(self, step_loss: StepLoss, examples: Sequence[Any]) -> None:
+        """`examples` are those of the whole step."""
+        self._step_loss, self._examples = step_loss, examples
         self._own: dict[int, torch.Tensor] = {}
         self._losses, self._gradients = torch.empty(0), list[torch.Tensor]()
 
@@ -38,7 +39,7 @@ class GradientCache:
         """Every rank calls this, after its first pass."""
         everything = self._gathered(ranks) if ranks.size > 1 else self._own
         in_order = [everything[position] for position in range(len(everything))]
-        self._losses, gradients = self._step_loss.differentiate(in_order)
+        self._losses, gradients = self._step_loss.differentiate(in_order, self._examples)
         self._gradients = list(gradients)
 
     def _gathered(self, ranks: Ranks) -> dict[int, torch.Tensor]:

@@ -90,7 +90,7 @@ class StepRunner:
         """
         multiplier = self.loss_scale.multiplier(sum(example.size.targets for example in examples))
         while True:
-            totals, too_large = self._accumulate(step, self.my_share(examples), collate, loss, multiplier)
+            totals, too_large = self._accumulate(step, examples, collate, loss, multiplier)
             with self.strategy.waiting.running():
                 must_redo, *used = self.ranks.any_rank([bool(too_large), *self.strategy.used()])
             if not must_redo:
@@ -117,19 +117,25 @@ class StepRunner:
         return {"compute_seconds": self.stopwatch.read() - waiting, "waiting_seconds": waiting}
 
     def _accumulate(
-        self, step: int, share: list[_MicroBatch], collate: Collate, loss: Loss, multiplier: torch.Tensor
+        self,
+        step: int,
+        examples: Sequence[LazyExample],
+        collate: Collate,
+        loss: Loss,
+        multiplier: torch.Tensor,
     ) -> tuple[torch.Tensor, int]:
         """Run this rank's micro-batches, and sum the gradients over all ranks.
 
         Returns this rank's summed loss with its number of targets, and the tokens of a micro-batch that ran
         out of memory, or 0.
         """
+        share = self.my_share(examples)
         totals = torch.zeros(2 + self.statistics, dtype=torch.float64, device=self.device)
         if not all(module.training for module in self._modules):
             self.strategy.model.train()
         seed, cache = dropout_seed(self.seed, step, self.ranks.rank), None
         if self.step_loss is not None:
-            cache = GradientCache(self.step_loss)
+            cache = GradientCache(self.step_loss, [each.value for each in examples])
             with seeded(self.device, seed):  # so that both passes draw the same dropout masks
                 if too_large := self._fill_cache(step, share, collate, cache):
                     return totals, too_large

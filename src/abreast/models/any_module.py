@@ -4,10 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from abreast.checkpoints.locks import locked_folder
 from abreast.files import written_whole
-from abreast.models.saving import Weights, write_tensors
+from abreast.models.origin import Origin
+from abreast.models.saving import write_tensors
+from abreast.models.stored_tensors import StoredTensors, Weights
 from abreast.ownership.model_folder import model_on_request
 
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
@@ -32,7 +35,9 @@ def save_weights(model: Any, weights: Weights, path: Path, owner: str) -> None:
 
 
 def write_module(model: Any, weights: Weights, stage: Path) -> None:
-    if hasattr(model, "save_pretrained"):
+    if isinstance(model, transformers.PreTrainedModel):
+        StoredTensors(model, Origin(origin_of(model))).save_with(weights, stage)
+    elif hasattr(model, "save_pretrained"):
         model.save_pretrained(stage, state_dict=weights)
     else:
         write_tensors(weights, stage / "model.safetensors")

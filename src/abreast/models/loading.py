@@ -9,12 +9,13 @@ import torch
 import transformers
 
 from abreast.cluster.devices import DTYPES
-from abreast.compat.transformers import NO_HUB_KERNELS
+from abreast.compat.transformers import NO_HUB_KERNELS, as_constructed, names_listed_for_fp32
 from abreast.errors import UsageError
 from abreast.models.added_tokens import AddedTokens, choose_token_rows, train_token_rows
-from abreast.models.lora import add_adapter
+from abreast.models.lora import add_adapter, is_stock
 from abreast.models.model_object import ModelObject
 from abreast.models.multimodal import WHOLE_MODEL_CLASS, tower_modules
+from abreast.models.origin import Origin
 from abreast.models.source import hub_arguments
 from abreast.options import Precision, Settings, StrategyName
 
@@ -33,9 +34,17 @@ class ModelSpec:
     has_built_in_task: bool = False
     """Whether the task is one of abreast's, which give the model nothing but text."""
     added_tokens: AddedTokens = field(default_factory=AddedTokens)
-    processor_files: Mapping[str, bytes] = field(default_factory=dict)
+    stored_files: Mapping[str, bytes] = field(default_factory=dict)
+    """The checkpoint's files that are saved again as they are."""
     loads_in_compute_dtype: bool = False
     """For a model that does not train, and whose weights lose nothing by it or had it in training."""
+
+    @property
+    def origin(self) -> Origin:
+        """Where the weights came from."""
+        return Origin.of(
+            self.settings, self.config.name_or_path if self.model_object else self.settings.model
+        )
 
     @property
     def grows(self) -> bool:
@@ -174,6 +183,7 @@ def load_pretrained(
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             # Otherwise an evaluation would repack the 4-bit weights into a form that cannot train.
             layer.support_avx512bf16_for_cpu = False
+    _freeze_router_biases(model)
     resized = sorted(name for name, *_ in report["mismatched_keys"])
     if body := [name for name in resized if name.startswith(f"{model.base_model_prefix}.")]:
         raise UsageError(
@@ -181,6 +191,17 @@ def load_pretrained(
             f"such as {body[0]}. Check config_name and config_overrides."
         )
     return model, [*report["missing_keys"], *resized]
+
+
+def _freeze_router_biases(model: Any) -> None:
+    """Freeze again the fp32 parameters that the class builds frozen. Loading has made them trainable."""
+    names = names_listed_for_fp32(model, torch.bfloat16) & dict(model.named_parameters()).keys()
+    constructed = (
+        dict(as_constructed(model, model.dtype).named_parameters()) if names and is_stock(model) else {}
+    )
+    for name in names & constructed.keys():
+        if not constructed[name].requires_grad:
+            model.get_parameter(name).requires_grad_(False)
 
 
 def cover_vocabulary(model: Any, model_spec: ModelSpec) -> list[str]:

@@ -11,6 +11,7 @@ from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from abreast.errors import UsageError, did_you_mean
+from abreast.models.experts import expert_targets
 from abreast.options import Settings
 from abreast.parallel.parameters import set_tensor
 
@@ -43,12 +44,14 @@ def add_adapter(
     targets: Any = settings.lora_target_modules
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
     excluded = towers if targets is None or as_text_model else ()
+    for_experts: dict[str, Any] = {}
     if targets is None and as_text_model:
         targets = usual.get(model.config.get_text_config().model_type, "all-linear")
     elif targets == ["all-linear"] or (targets is None and model.config.model_type not in usual):
         targets = "all-linear"
     elif targets:
-        _require_modules(model, targets)
+        of_experts, for_experts = expert_targets(model, targets, settings)
+        targets = _layer_targets(model, targets, of_experts)
     if as_text_model and model.config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         peft_task = None  # peft then records the model's own class, for AutoPeftModel
     requested = _with_tied_modules(model, settings.lora_modules_to_save or [])
@@ -62,8 +65,9 @@ def add_adapter(
         exclude_modules=rf"({'|'.join(map(re.escape, excluded))})(\..*)?" if excluded else None,
         modules_to_save=_outermost(model, [*head, *requested]) or None,
         revision=settings.model_revision,
+        **for_experts,
     )
-    with _unrounded_initial_values():
+    with _unrounded_initial_values(), _explained_dropout(settings):
         adapted = peft.get_peft_model(model, lora_config)
     if requested:
         _tie_copies(adapted)
@@ -77,6 +81,19 @@ def add_adapter(
         if hasattr(layer, "cast_input_dtype_enabled"):
             layer.cast_input_dtype_enabled = False  # autocast would only undo peft's cast to fp32
     return adapted
+
+
+@contextmanager
+def _explained_dropout(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if not (settings.lora_dropout and "lora_dropout" in str(error)):
+            raise
+        raise UsageError(
+            "lora_dropout cannot apply to the fused experts that this adapter reaches. Remove it, or name "
+            "only the attention's layers in lora_target_modules."
+        ) from error
 
 
 @contextmanager
@@ -119,19 +136,22 @@ def _head_modules(model: Any) -> list[str]:
     return [name for name, part in parts if part is not None and list(part.parameters())]
 
 
-def _require_modules(model: Any, targets: list[str]) -> None:
+def _layer_targets(model: Any, targets: list[str], of_experts: set[str]) -> list[str]:
+    """Return the targets that name layers. Refuse one that names neither a layer nor fused experts."""
     layers = [
         name[: -len(".weight")]
         for name, weight in model.named_parameters(remove_duplicate=False)
-        if weight.ndim == 2
+        if weight.ndim == 2 and name.endswith(".weight")
     ]
     kinds = sorted({layer.rpartition(".")[2] for layer in layers})
+    found = [target for target in targets if any(_matches(layer, target) for layer in layers)]
     for target in targets:
-        if not any(_matches(layer, target) for layer in layers):
+        if target not in (*found, *of_experts):
             raise UsageError(
                 f"lora_target_modules: the model has no layer {target!r}.{did_you_mean(target, kinds)} "
                 f"It has {', '.join(kinds)}."
             )
+    return found
 
 
 def _matches(module: str, name: str) -> bool:

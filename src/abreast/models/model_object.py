@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch import nn
 
-from abreast.compat.transformers import turn_off_hub_kernels
+from abreast.compat.transformers import names_listed_for_fp32, turn_off_hub_kernels
 from abreast.errors import UsageError
 from abreast.files import explained_writes
 from abreast.models.lora import base_model_of
@@ -82,9 +82,11 @@ class ModelObject:
         model = torch.load(self.file, "meta" if on_meta else "cpu", weights_only=False, mmap=not on_meta)
         turn_off_hub_kernels(model)
         vars(model.config).update(copy.deepcopy(vars(config)), architectures=[self.classes[0]])
-        for weight in model.parameters():
+        spared = names_listed_for_fp32(model, frozen_dtype)
+        for name, weight in model.named_parameters():
             if weight.is_floating_point():
-                weight.data = weight.data.to(torch.float32 if weight.requires_grad else frozen_dtype)
+                needs_fp32 = weight.requires_grad or name in spared
+                weight.data = weight.data.to(torch.float32 if needs_fp32 else frozen_dtype)
         return model
 
 

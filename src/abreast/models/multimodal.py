@@ -2,25 +2,19 @@
 
 import inspect
 import re
-from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers.models.auto import modeling_auto
-from transformers.utils import cached_file
-
-from abreast.models.source import hub_arguments
-from abreast.options import Settings
 
 WHOLE_MODEL_CLASS = "AutoModelForImageTextToText"
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-_TOWER_PART = re.compile("vision|visual|image|video|audio|multi_?modal|connector|vqmodel")
+TOWER_PART = re.compile("vision|visual|image|video|audio|multi_?modal|connector|vqmodel")
 
 
 def has_tower(config: Any) -> bool:
     """Whether the config is that of a language model together with encoders of images or sound."""
     is_multimodal = config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return is_multimodal and any(_TOWER_PART.search(name) or "vq" in name for name in config.sub_configs)
+    return is_multimodal and any(TOWER_PART.search(name) or "vq" in name for name in config.sub_configs)
 
 
 def whole_causal_class(config: Any) -> str | None:
@@ -52,7 +46,7 @@ def tower_modules(model: Any) -> list[str]:
     if not has_tower(model.config):
         return []
     parts = {*model.children(), *model.base_model.children()}
-    return [name for name, part in model.named_modules() if part in parts and _TOWER_PART.search(name)]
+    return [name for name, part in model.named_modules() if part in parts and TOWER_PART.search(name)]
 
 
 def with_text_model_keys(adapter: dict[str, Any], config: Any) -> dict[str, Any]:
@@ -64,21 +58,3 @@ def with_text_model_keys(adapter: dict[str, Any], config: Any) -> dict[str, Any]
     if config.model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         return adapter
     return adapter | {re.sub(r"\.(language|text)_model\.", ".", key): each for key, each in adapter.items()}
-
-
-def read_processor_files(settings: Settings, config: Any) -> dict[str, bytes]:
-    """Return the files that say how the checkpoint's images are prepared, by name."""
-    if not (settings.model and config.name_or_path and has_tower(config)):
-        return {}
-    files = {}
-    for name in PROCESSOR_FILES:
-        path = cached_file(
-            settings.model,
-            name,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,  # offline, a missing file looks the same
-            **hub_arguments(settings, settings.model),
-        )
-        if path:
-            files[name] = Path(path).read_bytes()
-    return files

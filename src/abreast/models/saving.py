@@ -12,16 +12,16 @@ import safetensors.torch
 import torch
 import transformers
 
-from abreast.cluster.devices import DTYPES
 from abreast.models.added_tokens import table_names, trained_tables, vocabulary_layers
+from abreast.models.casting import cast, cast_model
 from abreast.models.loading import ModelSpec, cover_vocabulary, load_pretrained
 from abreast.models.lora import base_model_of
 from abreast.models.multimodal import WHOLE_MODEL_CLASS, with_text_model_keys
 from abreast.models.source import ADAPTER_CONFIG
+from abreast.models.stored_files import write_stored_files
+from abreast.models.stored_tensors import StoredTensors, Weights
 from abreast.options import Precision
 from abreast.parallel.parameters import parameter_specs, set_tensor
-
-Weights = dict[str, torch.Tensor]
 
 BASE_CONFIG = "base_config"
 """The folder beside an adapter for the config of its base model, where peft could not build that alone.
@@ -71,8 +71,7 @@ def save_model(
             model.generation_config.to_json_file(place / "generation_config.json")
         if tokenizer is not None:
             tokenizer.save_pretrained(place)
-        for name, content in model_spec.processor_files.items():
-            (place / name).write_bytes(content)
+        write_stored_files(model_spec.stored_files, place)
     return notices
 
 
@@ -90,8 +89,7 @@ def copy_adapter(source: Path, model_spec: ModelSpec, tokenizer: Any, folder: Pa
             shutil.copyfile(source / name, folder / name)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
-    for name, content in model_spec.processor_files.items():
-        (folder / name).write_bytes(content)
+    write_stored_files(model_spec.stored_files, folder)
     return _cast_adapter(folder, settings.save_dtype)
 
 
@@ -102,11 +100,11 @@ def load_generation_config(model: Any, adapter: Path) -> None:
 
 
 def _save_whole(model: Any, weights: Weights, model_spec: ModelSpec, folder: Path) -> list[str]:
-    settings = model_spec.settings
-    weights, dtype, notices = _cast(weights, settings.save_dtype, "model")
+    settings, stored = model_spec.settings, StoredTensors(model, model_spec.origin)
+    weights, dtype, notices = cast_model(model, weights, stored, settings.save_dtype)
     keeps_keys = model_spec.model_object and not settings.lora_r  # the weights go back into the user's object
     with _default_generation_config(model):
-        model.save_pretrained(folder, state_dict=weights, save_original_format=not keeps_keys)
+        stored.save_with(weights, folder, save_original_format=not keeps_keys)
     if dtype is not None:
         config = copy.deepcopy(model.config)
         for part in [config, *(getattr(config, name, None) for name in config.sub_configs)]:
@@ -146,9 +144,13 @@ def _save_adapter(model: Any, weights: Weights, model_spec: ModelSpec, folder: P
         model_spec.config.save_pretrained(folder / BASE_CONFIG)
     notices = []
     if settings.merge_lora:
-        is_converted = settings.save_dtype and DTYPES[settings.save_dtype] != model.dtype
-        merged = merged_model(model_spec, folder, torch.float32 if is_converted else model.dtype)
+        merged = merged_model(model_spec, folder)
         notices = _save_whole(merged, merged.state_dict(), model_spec, folder / "merged")
+        if settings.load_in_4bit:
+            notices.append(
+                "merged/ is the adapter on the base model's own weights. The run's scores are those of the "
+                "4-bit ones, and `abreast evaluate` gives those of merged/."
+            )
     return notices + _cast_adapter(folder, settings.save_dtype)
 
 
@@ -163,32 +165,10 @@ def _needs_base_config(model_spec: ModelSpec) -> bool:
 def _cast_adapter(folder: Path, save_dtype: Precision | None) -> list[str]:
     notices = []
     for file in folder.rglob("adapter_model.safetensors") if save_dtype else ():
-        weights, _, overflows = _cast(safetensors.torch.load(file.read_bytes()), save_dtype, "adapter")
+        weights, _, overflows = cast(safetensors.torch.load(file.read_bytes()), save_dtype, "adapter")
         write_tensors(weights, file)
         notices += overflows
     return notices
-
-
-def _cast(
-    weights: Weights, save_dtype: Precision | None, what: str
-) -> tuple[Weights, torch.dtype | None, list[str]]:
-    """Return the weights as they are to be saved, the dtype that they were cast to if any, and notices."""
-    if save_dtype is None:
-        return weights, None, []
-    dtype, cast = DTYPES[save_dtype], {}
-    shared: dict[tuple[Any, ...], torch.Tensor] = {}  # tied weights stay one tensor
-    for name, weight in weights.items():
-        key = (weight.data_ptr(), weight.shape, weight.stride())
-        if key not in shared:
-            shared[key] = weight.to(dtype) if weight.is_floating_point() else weight
-        cast[name] = shared[key]
-        if (cast[name].isinf() & weight.isfinite()).any():
-            notice = (
-                f"The {what} is not saved in {save_dtype}, but as it was trained: {name} would overflow, "
-                f"as it reaches {weight.abs().max():.3g}. save_dtype bf16 has the range for it."
-            )
-            return weights, None, [notice]
-    return cast, dtype, []
 
 
 def write_tensors(weights: Mapping[str, torch.Tensor], file: Path) -> None:
@@ -197,11 +177,14 @@ def write_tensors(weights: Mapping[str, torch.Tensor], file: Path) -> None:
     safetensors.torch.save_file(unshared, file, metadata={"format": "pt"})
 
 
-def merged_model(model_spec: ModelSpec, adapter: Path, dtype: torch.dtype) -> Any:
-    """Merge the adapter into a newly loaded base model, since 4-bit or sharded weights cannot be merged."""
+def merged_model(model_spec: ModelSpec, adapter: Path) -> Any:
+    """Merge the adapter into a newly loaded base model, since 4-bit or sharded weights cannot be merged.
+
+    The result is in fp32, since an adapter often moves a weight by less than 16 bits can tell.
+    """
     import peft
 
-    base, _ = load_pretrained(model_spec, dtype)
+    base, _ = load_pretrained(model_spec, torch.float32)
     cover_vocabulary(base, model_spec)
     ties = {spec.name: spec.owner for spec in parameter_specs(base) if spec.name != spec.owner}
     is_tied = getattr(base.config, "tie_word_embeddings", False)

@@ -14,6 +14,7 @@ from torch.distributed.tensor import distribute_tensor
 from abreast.cluster.devices import DTYPES
 from abreast.cluster.ranks import Ranks
 from abreast.compat.torch import reduce_scatter_unused_params
+from abreast.compat.transformers import names_listed_for_fp32
 from abreast.options import Precision
 from abreast.parallel.blocks import separable_blocks
 from abreast.parallel.layout import Layout
@@ -27,6 +28,16 @@ from abreast.parallel.strategy import (
     Strategy,
     as_collective_dtype,
 )
+
+
+def _frozen_fp32_vectors(model: nn.Module, precision: Precision) -> dict[str, nn.Parameter]:
+    """Return what gathering in 16 bits must not round, such as the biases by which experts are chosen."""
+    listed = names_listed_for_fp32(model, DTYPES[precision])
+    return {
+        name: weight
+        for name, weight in model.named_parameters()
+        if name in listed and not weight.requires_grad and weight.squeeze().ndim <= 1
+    }
 
 
 class FSDPStrategy(Strategy):
@@ -55,15 +66,18 @@ class FSDPStrategy(Strategy):
             model, specs, lambda spec: torch.empty(spec.shape, dtype=spec.dtype, device="meta")
         )
         self._root: Any = ForwardWrapper(model)
-        self._shard(layout, precision)
+        unsharded = _frozen_fp32_vectors(model, precision)
+        self._shard(layout, precision, set(unsharded.values()))
         self._root.to_empty(device="cpu" if layout.cpu_offload else ranks.device)
+        for name, weight in unsharded.items():
+            set_tensor(model, name, nn.Parameter(torch.empty_like(weight, device=ranks.device), False))
         self._broadcast_weights(whole, buffers)
         self.parameters = [weight for weight in model.parameters() if weight.requires_grad]
         self._watch_gradients()
         self._time_gathers()
         self.optimizer = self.local_optimizer = optimizer(self.parameters)
 
-    def _shard(self, layout: Layout, precision: Precision) -> None:
+    def _shard(self, layout: Layout, precision: Precision, unsharded: set[nn.Parameter]) -> None:
         shape = {"replica": layout.replicas} if layout.replicas > 1 else {}
         shape["shard"] = self.ranks.size // layout.replicas
         mesh = init_device_mesh(self.ranks.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
@@ -73,7 +87,7 @@ class FSDPStrategy(Strategy):
         offload = CPUOffloadPolicy(self.ranks.kind.is_gpu) if layout.cpu_offload else OffloadPolicy()
         self._units = [*separable_blocks(self.model), self._root]
         for unit in self._units:
-            fully_shard(unit, mesh=mesh, mp_policy=types, offload_policy=offload)
+            fully_shard(unit, mesh=mesh, mp_policy=types, offload_policy=offload, ignored_params=unsharded)
         reduce_scatter_unused_params(self._root)
         self._prefetch()
         self._holds_back = False

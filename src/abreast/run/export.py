@@ -14,7 +14,8 @@ from abreast.checkpoints.locks import locked_folder, new_owner
 from abreast.cluster.devices import DTYPES
 from abreast.errors import UsageError
 from abreast.models.loading import ModelSpec
-from abreast.models.multimodal import WHOLE_MODEL_CLASS, needs_whole_model_class, read_processor_files
+from abreast.models.multimodal import WHOLE_MODEL_CLASS, needs_whole_model_class
+from abreast.models.origin import Origin
 from abreast.models.saving import (
     copy_adapter,
     load_generation_config,
@@ -23,6 +24,7 @@ from abreast.models.saving import (
     save_model,
 )
 from abreast.models.source import require_weights
+from abreast.models.stored_files import read_stored_files
 from abreast.models.trained import TrainedModel
 from abreast.options import Settings, resolve
 from abreast.options.parsing import read_boolean
@@ -112,9 +114,10 @@ def _rebuild(source: Source, settings: Settings, objects: UserObjects) -> tuple[
         raise UsageError(f"{source.name} names no class that transformers has. Give its --task.")
     tokenizer = objects.find_tokenizer(settings) if source.adapter else None
     size = 0 if tokenizer is None else len(tokenizer)
-    spec = ModelSpec(
-        settings, config, auto_class, None, size, processor_files=read_processor_files(settings, config)
-    )
+    files = read_stored_files(Origin.of(settings, settings.model), auto_class)
+    if source.adapter:
+        files |= read_stored_files(Origin(str(source.adapter)), auto_class)
+    spec = ModelSpec(settings, config, auto_class, None, size, stored_files=files)
     return None, TrainedModel(spec, adapter=source.adapter)
 
 
@@ -147,7 +150,7 @@ def _write(
 
 
 def _write_merged(spec: ModelSpec, adapter: Path, tokenizer: Any, stage: Path) -> list[str]:
-    model = merged_model(spec, adapter, torch.float32)
+    model = merged_model(spec, adapter)
     load_generation_config(model, adapter)
     return save_model(model, model.state_dict(), _changed(spec, lora_r=None), tokenizer, stage)
 

@@ -7,11 +7,14 @@ from abreast.data import TokenStore
 from abreast.errors import UsageError
 from abreast.models.added_tokens import AddedTokens
 from abreast.models.loading import ModelSpec
-from abreast.models.multimodal import WHOLE_MODEL_CLASS, needs_whole_model_class, read_processor_files
+from abreast.models.multimodal import WHOLE_MODEL_CLASS, needs_whole_model_class
+from abreast.models.origin import Origin
 from abreast.models.source import load_tokenizer
+from abreast.models.stored_files import embedder_files, read_stored_files
 from abreast.options import Settings
 from abreast.run.objects import UserObjects
 from abreast.tasks.base import Task
+from abreast.tasks.embedding import Embedding
 from abreast.tasks.user_task import is_built_in
 
 
@@ -31,8 +34,13 @@ def model_spec_for(
         task.vocabulary.size,
         objects.model,
         has_built_in_task=is_built_in(task),
-        processor_files=read_processor_files(given, config),
     )
+    has_own_tokenizer = objects.tokenizer is None and given.tokenizer_name in (None, given.model)
+    origin = Origin.of(given, model_spec.origin.name)
+    files = read_stored_files(origin, auto_class, has_own_tokenizer=has_own_tokenizer)
+    if isinstance(task, Embedding):  # which writes its own
+        files = {name: content for name, content in files.items() if name not in embedder_files(origin)}
+    model_spec = replace(model_spec, stored_files=files)
     if not given.lora_r or task.vocabulary.optional_tokenizer is None:
         return model_spec
     return replace(model_spec, added_tokens=_added_tokens(given, task, train, objects, is_sample))

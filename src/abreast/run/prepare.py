@@ -4,6 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 from warnings import catch_warnings
 
@@ -15,9 +16,10 @@ from abreast.data.streaming.shard import NotStreamableError
 from abreast.data.streaming.stream import Stream
 from abreast.engine.step import checked_loss
 from abreast.errors import UsageError
+from abreast.models.embedder import MODULES, Embedder
 from abreast.models.loading import ModelSpec
 from abreast.models.lora import require_lora_inputs
-from abreast.models.pooling import Pooling
+from abreast.models.origin import Origin
 from abreast.models.source import load_config
 from abreast.options import Settings
 from abreast.planner.hardware import Hardware, find_hardware
@@ -172,7 +174,11 @@ def preview_run(settings: Settings, notices: list[str], count: int, *, show: boo
 
 
 def build_task(
-    given: Settings, tables: dict[Split, Table], objects: UserObjects, config: Any = None
+    given: Settings,
+    tables: dict[Split, Table],
+    objects: UserObjects,
+    config: Any = None,
+    adapter: Path | None = None,
 ) -> tuple[Task, list[str]]:
     model = objects.model
     if config is None:
@@ -183,7 +189,9 @@ def build_task(
     vocabulary = Vocabulary(given, config, objects.find_tokenizer(given))
     task = task_class(_for_workers(given), config, vocabulary)
     if isinstance(task, Embedding):  # reading it may take the hub token, which the task's settings lack
-        task.pooling = Pooling.of(given.model_copy(update={"model": config.name_or_path or None}))
+        name = config.name_or_path if model else given.model or config.name_or_path
+        name = str(adapter) if adapter and (adapter / MODULES).exists() else name
+        notices += task.follow(Embedder.of(Origin.of(given, name)))
     if objects.compute_loss:
         task.compute_loss = checked_loss(objects.compute_loss, "compute_loss")
     return task, notices + vocabulary.notices

@@ -83,7 +83,7 @@ def rebuild_task(
     recipe, config = source.recipe, config_for(source, settings)
     is_runs_task = bool(recipe) and settings.task == recipe["task"]
     tables: dict[Any, Table] = {} if table is None or is_runs_task else {"train": table}
-    task, notices = build_task(settings, tables, objects, config)
+    task, notices = build_task(settings, tables, objects, config, source.adapter)
     if source.checkpoint and "vocabulary" in recipe:
         if recipe["vocabulary"] not in (None, vocabulary_checksum(task)):
             raise UsageError(

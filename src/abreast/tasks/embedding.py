@@ -1,5 +1,6 @@
 """Text embeddings: each anchor learns to lie nearer its positive than any other text of the step."""
 
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,14 +18,16 @@ from abreast.fast_paths.sequence_bounds import SequenceBounds
 from abreast.fast_paths.standard_loss import StandardLoss
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.fast_paths.unpadded_model import sequence_means
-from abreast.models.pooling import Pooling
+from abreast.models.embedder import Embedder
 from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.base import Evaluation
 from abreast.tasks.examples import Example, Examples
 from abreast.tasks.text import rows
+from abreast.tasks.text.own_positives import ALSO_OWN, OwnPositives, key_of
+from abreast.tasks.text.pair_labels import is_related, pair_label_column
 from abreast.tasks.text.preferences import require_own_loss
 from abreast.tasks.text.rows import EncodingLog, Fields
-from abreast.tasks.text.sequences import all_sequences, as_example, joined, padded_size, sequences_of
+from abreast.tasks.text.sequences import all_sequences, as_example, joined, padded_size
 from abreast.tasks.text_task import Batch, TextTask
 
 _ANCHORS = ("anchor", "query", "question")
@@ -39,11 +42,28 @@ class Embedding(TextTask):
     peft_task = "FEATURE_EXTRACTION"
     metrics: Mapping[str, str] = {"accuracy": "max", "mrr": "max"}
     allowed_fast_paths = (PaddedBatches, StandardLoss, Unpadded)
-    pooling = Pooling()
+    embedder = Embedder()
 
     @property
     def step_loss(self) -> "Embedding":
         return self
+
+    def follow(self, embedder: Embedder) -> list[str]:
+        """Read and pool as the model's own files say, unless the settings say otherwise. Return notices."""
+        settings, vocabulary = self.settings, self.vocabulary
+        is_prefix_given = settings.source_prefix or "source_prefix" in settings.model_fields_set
+        self.embedder = embedder.with_query_prompt(settings.source_prefix) if is_prefix_given else embedder
+        if embedder.max_length and not settings.max_length:
+            vocabulary.max_length = min(embedder.max_length, vocabulary.positions or embedder.max_length)
+        query, document = self.embedder.prompts
+        if not any(embedder.prompts) or not (query or document):
+            return []
+        return [
+            f"The model's prompts are used: {query!r} before an anchor, and {document!r} before the rest."
+        ]
+
+    def cache_key(self) -> Any:
+        return [self.embedder.prompts, self.embedder.lower_case]
 
     def encode_table(self, table: Table, log: EncodingLog) -> Iterator[Fields]:
         anchor = rows.required_column(table, self.settings, "text_column", _ANCHORS)
@@ -51,21 +71,57 @@ class Embedding(TextTask):
         if positive is None and log.split != "test":
             positive = rows.required_column(table, self.settings, "text_pair_column", _POSITIVES)
         negatives = [name for name in table.columns if _NEGATIVES.fullmatch(normalize_name(name))]
+        label = positive and pair_label_column(table, [anchor, positive, *negatives])
         for row in table:
             text, positives = rows.text_of(row, anchor), _texts(row, positive)
-            if log.skips(row, anchor=text, positive=positives[0] if positives else None):
+            related = is_related(row, label) if label else True
+            if log.skips(row, anchor=text, positive=positives[0] if positives else None, label=related):
+                continue
+            if not related and log.split != "test":
+                log.count(f"left out for a {label} that says unrelated", row)
+                continue
+            if not (related and positives):  # a test row, which still gets its vector
+                yield self._example(row, log, text, [], [])
                 continue
             if len(positives) > 1:
                 log.count("with several positives, of which the first is used", row)
-            others = [*positives[:1], *(each for column in negatives for each in _texts(row, column))]
-            texts = [self.settings.source_prefix + text, *others]
-            yield joined(rows.framed_inputs(self.vocabulary, log, [row] * len(texts), texts))
+            others = [each for column in negatives for each in _texts(row, column)]
+            yield self._example(row, log, text, [positives[0], *others], [text, *positives[1:]])
+
+    def _example(
+        self, row: Row, log: EncodingLog, anchor: str, candidates: list[str], also_own: list[str]
+    ) -> Fields:
+        """`also_own` are not compared, but they may turn up as the candidates of other rows."""
+        query, document = self.embedder.prompts
+        texts = [query + anchor, *(document + each for each in candidates)]
+        own = self._encoded(row, EncodingLog(log.split, {}), [document + each for each in also_own])
+        keys = [number for each in own for number in key_of(each["input_ids"])]
+        return joined(self._encoded(row, log, texts)) | {ALSO_OWN: keys}
+
+    def _encoded(self, row: Row, log: EncodingLog, texts: list[str]) -> list[Fields]:
+        texts = [self._cased(text) for text in texts]
+        return rows.framed_inputs(self.vocabulary, log, [row] * len(texts), texts) if texts else []
+
+    def _cased(self, text: str) -> str:
+        return text.lower() if self.embedder.lower_case else text
+
+    @functools.cached_property
+    def _unpooled(self) -> list[int]:
+        """How many tokens at the start of an anchor, and of another text, are left out of its vector."""
+
+        def length(prompt: str) -> int:
+            ids = self.vocabulary.encode(self._cased(prompt))["input_ids"]
+            return len(ids) - (ids[-1] in self.tokenizer.all_special_ids) if ids else 0
+
+        return [
+            length(each) if each and not self.embedder.pools_prompt else 0 for each in self.embedder.prompts
+        ]
 
     def load_metadata(self, metadata: dict[str, Any] | None) -> None:
         require_own_loss(self)
 
     def files_to_save(self) -> Mapping[str, str]:
-        return self.pooling.files(self.config.get_text_config().hidden_size, self.max_length)
+        return self.embedder.files(self.config.get_text_config().hidden_size, self.max_length)
 
     def longest(self, tokens: int, labels: int) -> Example:
         return as_example([{"input_ids": self.sample(tokens, offset)["input_ids"]} for offset in (0, 1)])
@@ -75,13 +131,15 @@ class Embedding(TextTask):
 
     def collate(self, examples: list[Example]) -> Batch:
         sequences = all_sequences(self, examples)
-        is_real = self._lay_out([np.ones(len(each["input_ids"])) for each in sequences], 0)
-        positions = is_real.flatten().nonzero()[:, 0]
+        counts = [len(example.get("lengths", [1])) for example in examples]
+        starts = [self._unpooled[min(number, 1)] for count in counts for number in range(count)]
+        lengths = [len(each["input_ids"]) for each in sequences]
+        is_pooled = [np.arange(n) >= min(start, n - 1) for start, n in zip(starts, lengths, strict=True)]
+        positions = self._lay_out(is_pooled, 0).flatten().nonzero()[:, 0]
         inputs = self._inputs(sequences) | (
             self._without_cache() if getattr(self.config, "use_cache", False) else {}
         )
-        bounds = SequenceBounds.of([len(each["input_ids"]) for each in sequences])
-        extras = {"bounds": bounds, "texts": [len(example.get("lengths", [1])) for example in examples]}
+        extras = {"bounds": SequenceBounds.of([int(each.sum()) for each in is_pooled]), "texts": counts}
         return Batch(inputs, positions, positions, extras=extras)
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
@@ -93,13 +151,12 @@ class Embedding(TextTask):
             self.logits(model, batch).flatten(0, 1)[batch.positions].float(),
             batch.extras["bounds"],
         )
-        if self.pooling.mode == "mean":
+        if self.embedder.pooling == "mean":
             pooled = sequence_means(states, bounds)
         else:
-            pooled = states[
-                bounds.cu_seqlens[:-1] if self.pooling.mode == "cls" else bounds.cu_seqlens[1:] - 1
-            ]
-        return normalize(pooled).split(batch.extras["texts"])
+            edges = bounds.cu_seqlens
+            pooled = states[edges[:-1] if self.embedder.pooling == "cls" else edges[1:] - 1]
+        return normalize(pooled[:, : self.embedder.width]).split(batch.extras["texts"])
 
     def loss(self, model: Any, batch: Batch) -> tuple[torch.Tensor, int]:
         """A stand-in for the planner and the fast paths' trials: the true loss is of a whole step."""
@@ -110,22 +167,22 @@ class Embedding(TextTask):
         raise UsageError("embedding needs a model without a head, which gives no loss of its own.")
 
     def differentiate(
-        self, representations: list[torch.Tensor]
+        self, representations: list[torch.Tensor], examples: Sequence[Example]
     ) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
         vectors, counts = torch.cat(representations).requires_grad_(), [len(each) for each in representations]
         is_anchor = np.zeros(len(vectors), bool)
         is_anchor[np.cumsum([0, *counts[:-1]])] = True
-        anchors, others = to_device(
-            [torch.from_numpy(np.flatnonzero(each)) for each in (is_anchor, ~is_anchor)], vectors.device
-        )
-        positives = anchors - torch.arange(len(anchors), device=vectors.device)  # among the others
+        own = OwnPositives(examples)  # from the ids on the host, so that it waits for no device
+        places = (np.flatnonzero(is_anchor), np.flatnonzero(~is_anchor), own.positives)
+        anchors, others, positives = to_device([torch.as_tensor(each) for each in places], vectors.device)
         losses = []
         with torch.enable_grad():
-            for some, wanted in zip(
-                anchors.split(_ANCHORS_AT_ONCE), positives.split(_ANCHORS_AT_ONCE), strict=True
-            ):
-                scores = vectors[some] @ vectors[others].T / self.settings.temperature
-                losses.append(cross_entropy(scores, wanted, reduction="none"))
+            for some in _groups(len(counts), _ANCHORS_AT_ONCE):
+                scores = vectors[anchors[some]] @ vectors[others].T / self.settings.temperature
+                hidden = to_device(torch.from_numpy(own.false_negatives(some)), vectors.device)
+                losses.append(
+                    cross_entropy(scores.masked_fill(hidden, -torch.inf), positives[some], reduction="none")
+                )
                 losses[-1].sum().backward()
         assert vectors.grad is not None
         return torch.cat(losses).detach(), vectors.grad.split(counts)
@@ -133,13 +190,13 @@ class Embedding(TextTask):
     def evaluate(self, engine: Any, examples: Examples, *, predict: bool = False) -> Evaluation:
         vectors = engine.predict(examples, self.represent)
         predictions = [each[0].tolist() for each in vectors] if predict else None
-        if any(len(each) < 2 for each in vectors):
+        pairs = [examples[index] for index, each in enumerate(vectors) if len(each) > 1]
+        if not pairs:
             return Evaluation({}, predictions)
-        size = engine.state.mathematics["batch_size"]
-        losses = [
-            self.differentiate(vectors[start : start + size])[0] for start in range(0, len(vectors), size)
-        ]
-        ranks = _ranks_of_positives(examples, vectors)
+        vectors = [each for each in vectors if len(each) > 1]
+        groups = _groups(len(pairs), engine.state.mathematics["batch_size"])
+        losses = [self.differentiate(vectors[some], pairs[some])[0] for some in groups]
+        ranks = _ranks_of_positives(pairs, vectors)
         metrics = {
             "loss": torch.cat(losses).mean(),
             "accuracy": (ranks == 1).float().mean(),
@@ -148,23 +205,21 @@ class Embedding(TextTask):
         return Evaluation({name: value.item() for name, value in metrics.items()}, predictions)
 
 
-def _ranks_of_positives(examples: Examples, vectors: list[torch.Tensor]) -> torch.Tensor:
-    """Rank each anchor's positive among all the distinct positives and negatives of the split."""
-    places: dict[bytes, int] = {}
-    corpus: list[torch.Tensor] = []
-    wanted = []
-    for example, own in zip(examples, vectors, strict=True):
-        keys = [each["input_ids"].tobytes() for each in sequences_of(example)[1:]]
-        for key, vector in zip(keys, own[1:], strict=True):
-            if places.setdefault(key, len(corpus)) == len(corpus):
-                corpus.append(vector)
-        wanted.append(places[keys[0]])
-    anchors, documents, ranks = torch.stack([each[0] for each in vectors]), torch.stack(corpus), []
-    for some, right in zip(
-        anchors.split(_ANCHORS_AT_ONCE), torch.tensor(wanted).split(_ANCHORS_AT_ONCE), strict=True
-    ):
-        scores = some @ documents.T
-        ranks.append((scores >= scores.gather(1, right[:, None])).sum(1))
+def _groups(count: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def _ranks_of_positives(examples: Sequence[Example], vectors: list[torch.Tensor]) -> torch.Tensor:
+    """Rank each anchor's positive among the distinct texts of the split that are not the anchor's own."""
+    own = OwnPositives(examples)
+    _, firsts = np.unique(own.candidates, return_index=True)
+    documents = torch.cat([each[1:] for each in vectors])[firsts]
+    anchors, ranks = torch.stack([each[0] for each in vectors]), []
+    wanted = torch.from_numpy(own.candidates[own.positives])
+    for some in _groups(len(anchors), _ANCHORS_AT_ONCE):
+        scores = anchors[some] @ documents.T
+        is_ahead = scores >= scores.gather(1, wanted[some, None])
+        ranks.append(1 + (is_ahead & ~torch.from_numpy(own.among_texts(some))).sum(1))
     return torch.cat(ranks)
 
 
