@@ -121,6 +121,73 @@ def test_a_null_argument_that_json_spells_out_is_kept():
     assert encoded([{"messages": messages}]).targets == [['f{"x": null}<end>']]
 
 
+def calling(*calls, **keys):
+    """Rows whose messages all have the same keys, as those do that have been through Arrow."""
+    asked = user("a") | {"tool_calls": None}
+    return [{"messages": [asked, assistant("", tool_calls=[call(*each)])], **keys} for each in calls]
+
+
+def as_parquet(rows, folder):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "rows.parquet")
+    return str(folder / "rows.parquet")
+
+
+def test_an_argument_that_is_null_in_every_call_is_trained(tmp_path):
+    rows = calling(("f", {"x": 1, "y": None}), ("f", {"x": 2, "y": None}))
+    answers = [{"prompt": [user("a")], "completion": row["messages"][1:]} for row in rows]
+    for data in (rows, answers, as_parquet(rows, tmp_path)):
+        assert encoded(data).targets == [['f{"x": 1, "y": null}<end>'], ['f{"x": 2, "y": null}<end>']]
+
+
+def test_json_that_was_written_from_arrow_gains_no_arguments():
+    filled = pyarrow.Table.from_pylist(calling(("f", {"x": 1}), ("g", {"z": 2}))).to_pylist()
+    assert encoded(filled).targets == [['f{"x": 1}<end>'], ['g{"z": 2}<end>']]
+
+
+def test_the_schemas_say_whose_argument_is_always_null_or_the_data_is_refused(tmp_path):
+    calls = ("f", {"x": 1, "y": None}), ("g", {"z": 2})
+    with pytest.raises(UsageError, match="row 1: messages: the argument 'y' is null in every call"):
+        encoded(as_parquet(calling(*calls), tmp_path))
+    tools = [{"name": name, "parameters": {"properties": {key: {} for key in keys}}} for name, keys in calls]
+    got = encoded(as_parquet(calling(*calls, tools=json.dumps(tools)), tmp_path))
+    assert got.targets == [['f{"x": 1, "y": null}<end>'], ['g{"z": 2}<end>']]
+
+
+@pytest.mark.parametrize(
+    ("key", "off", "on"),
+    [
+        *((key, False, True) for key in ("loss", "train", "training", "trainable")),
+        *((key, 0.0, 1) for key in ("loss_scale", "loss_weight", "loss_mask")),
+        ("loss", "false", None),
+        ("masked", True, False),
+    ],
+)
+def test_a_flag_turns_the_loss_of_a_turn_off(key, off, on):
+    messages = [user("a") | {key: off}, assistant("b", **{key: off}), user("c"), assistant("d", **{key: on})]
+    assert encoded([{"messages": messages}]).targets == [["d<end>"]]
+
+
+def test_a_key_may_be_a_note_or_be_read_by_the_template():
+    notes = {"turn_id": 4, "createdAt": "noon", "metadata": {"by": "x"}, "refusal": None, "images": []}
+    assert encoded([{"messages": [user("a") | notes, assistant("b", **notes)]}]).targets == [["b<end>"]]
+    template = TEMPLATE.replace("{{ m.content }}", "{% if m.shout %}!{% endif %}{{ m.content }}")
+    for shout, target in ((True, "!b<end>"), (False, "b<end>")):
+        rows = [{"messages": [user("a"), assistant("b", shout=shout)]}]
+        assert encoded(rows, chats.character_tokenizer(template)).targets == [[target]]
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking", "reasoning"])
+def test_reasoning_reaches_the_template_under_any_of_its_names(key):
+    rows = [{"messages": [user("a"), assistant("b", **{key: "Hm."})]}]
+    for name in ("qwen3", "gptoss"):
+        assert "Hm." in encoded(rows, chats.character_tokenizer(TRL_TEMPLATES[name])).targets[0][0]
+
+
+@pytest.mark.parametrize("answer", ["['a', 'b']", "[]", '[{"name": "Al", "role": "cook"}]'])
+def test_an_answer_may_spell_a_list(answer):
+    assert encoded([{"prompt": [user("a")], "completion": answer}]).targets == [[f"{answer}<end>"]]
+
+
 def test_template_arguments_of_a_row_are_passed_on():
     tokenizer = chats.character_tokenizer(TRL_TEMPLATES["qwen3"])
     row = {"messages": [user("a"), assistant("b")]}
@@ -149,6 +216,15 @@ def test_markers_that_leave_out_the_end_of_a_turn_do_not_keep_it_untrained():
     [
         ({"messages": [user([{"type": "image_url", "image_url": "a.png"}]), assistant("b")]}, "'image_url'"),
         ({"messages": [user("a"), assistant("b", weight=0.5)]}, "weight 0.5"),
+        ({"messages": [user("a"), assistant("b", loss_scale=2)]}, "loss_scale 2"),
+        ({"messages": [user("a"), assistant("b", mask=True)]}, "message 2 has the key 'mask'"),
+        ({"messages": [user("a"), assistant("b", train_detail=[{"end": 1}])]}, "the key 'train_detail'"),
+        ({"messages": [user("a") | {"images": ["a.png"]}, assistant("b")]}, "the key 'images'"),
+        ({"messages": [user("a") | {"train": True}, assistant("b")]}, "user turn whose key 'train'"),
+        ({"messages": [user("a"), assistant("b", loss=False, weight=1)]}, "loss and weight disagree"),
+        ({"messages": [user("a"), assistant([{"type": "text", "text": "b", "loss": False}])]}, "key 'loss'"),
+        ({"messages": [user("a"), assistant("", tool_calls=[call() | {"weight": 0}])]}, "key 'weight'"),
+        ({"messages": str([user("a"), assistant("b")])[:-2]}, "cut short"),
         ({"messages": [user("a"), assistant("", tool_calls=[call("f", "{x")])]}, "arguments.*not JSON"),
         ({"messages": [user("a"), assistant("b")], "tools": "weather"}, "tools is text, but not JSON"),
         ({"messages": [user("a"), assistant("b")], "history": ["a"]}, "history must be a list of pairs"),

@@ -29,6 +29,46 @@ def preview(model_folder):
 PLAIN = "w1 w2 w3 </s>\nw1 w2 w4 </s>"
 CHAT = "<user> w1 </s> <assistant> w3 </s>\n<user> w1 </s> <assistant> w4 </s>"
 ASKED = [user("w1")]
+RULES, BACK = [{"role": "system", "content": "w9"}], [assistant("w5"), user("w6")]
+
+
+def pair_after(start, **columns):
+    return {"chosen": [*start, assistant("w3")], "rejected": [*start, assistant("w4")], **columns}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        pair_after(BACK, prompt=RULES + ASKED),
+        pair_after(BACK, prompt="w1", system="w9"),
+        pair_after(ASKED + BACK, prompt=RULES),
+        pair_after(ASKED + BACK, prompt=RULES + ASKED),
+        pair_after(BACK[1:], prompt=RULES + ASKED + BACK[:1]),
+        pair_after(RULES + ASKED + BACK, prompt=ASKED),
+        pair_after(RULES + ASKED + BACK, prompt="w6"),
+        {name: str(cell) for name, cell in pair_after(BACK, prompt=RULES + ASKED).items()},
+    ],
+)
+def test_a_prompt_over_several_turns_is_given_whole_and_once(preview, row):
+    (example,) = preview([row])["examples"]
+    words = [word for word in example["input"].split() if word.startswith("w")]
+    assert words == ["w9", "w1", "w5", "w6", "w3", "w9", "w1", "w5", "w6", "w4"]
+    assert example["targets"] == ["w3 </s>", "w4 </s>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (pair_after(ASKED, prompt="w7"), "without the prompt in 'prompt'"),
+        (pair_after(ASKED, prompt=[user("w7")]), "without the prompt in 'prompt'"),
+        (pair_after([], prompt="w6", messages=ASKED + BACK), "'messages' has turns that the prompt lacks"),
+        ({"system": "w9", "chosen": "w1 w3", "rejected": "w1 w4"}, "system prompt or a history"),
+        ({"prompt": "w1", "input": "w7", "chosen": " w3", "rejected": " w4"}, "'prompt' without 'input'"),
+    ],
+)
+def test_a_part_of_the_prompt_that_would_be_lost_is_refused(preview, row, message):
+    with pytest.raises(UsageError, match=message):
+        preview([row])
 
 
 @pytest.mark.parametrize(

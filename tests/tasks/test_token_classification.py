@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from abreast.errors import UsageError
 from abreast.tasks.examples import Examples
-from abreast.tasks.text.tag_metrics import are_span_tags, entities, tag_scores
+from abreast.tasks.text.tag_metrics import entities, span_scheme, tag_scores, tags_outside_scheme
 
 NAMES = ["O", "B-PER", "I-PER"]
 # The tokenizer makes two tokens of the first word.
@@ -130,20 +130,28 @@ def test_each_word_gets_a_prediction_and_cut_rows_are_counted():
         ("S-A B-A E-A E-A I-A S-A", {("A", 0, 1), ("A", 1, 3), ("A", 3, 4), ("A", 4, 5), ("A", 5, 6)}),
         ("B-A-x L-A-x U-B", {("A-x", 0, 2), ("B", 2, 3)}),
         ("B I O", {(None, 0, 2)}),
+        ("B-A M-A M-A E-A S-A B-A O E-A", {("A", 0, 4), ("A", 4, 5), ("A", 5, 6), ("A", 7, 8)}),
+        ("b m e s", {(None, 0, 3), (None, 3, 4)}),
+        ("I-A E-A I-A O W-B", {("A", 0, 2), ("A", 2, 3), ("B", 4, 5)}),
+        ("A-B A-I O LOC_B LOC_E LOC_S", {("A", 0, 2), ("LOC", 3, 5), ("LOC", 5, 6)}),
+        ("b-per i-per o b-per", {("per", 0, 2), ("per", 3, 4)}),
     ],
 )
 def test_entities_are_found(tags, expected):
-    assert entities(tags.split()) == expected
+    assert entities(tags.split(), span_scheme(tags.split())) == expected
 
 
 def test_an_entity_counts_only_if_it_is_whole_and_ends_with_its_sentence():
     sentences = [[("B-A", "B-A"), ("O", "I-A"), ("B-B", "B-B")], [("I-B", "B-B"), ("B-A", "O")]]
     expected = {"precision": 2 / 4, "recall": 2 / 3, "f1": 4 / 7, "accuracy": 2 / 5}
-    assert tag_scores(sentences, by_entity=True) == pytest.approx(expected)
+    assert tag_scores(sentences, span_scheme(["B-A", "I-A", "B-B", "I-B"])) == pytest.approx(expected)
 
 
 def test_tags_that_mark_no_spans_are_scored_by_word():
-    assert are_span_tags([*NAMES, "PAD"])
-    assert not are_span_tags(["IN", "SYM", "O", "B"])
-    scores = tag_scores([[("N", "N"), ("N", "V"), ("V", "V"), ("O", "O")]], by_entity=False)
+    assert span_scheme([*NAMES, "PAD", "[CLS]"])
+    for names in (["IN", "SYM", "O", "B"], ["S", "M", "L"], ["PER", "LOC", "O"]):
+        assert (span_scheme(names), tags_outside_scheme(names)) == (None, [])
+    for odd in ("MISC", "DB-PER", "B-PER|I-LOC", "LOC-B"):
+        assert (span_scheme([*NAMES, odd]), tags_outside_scheme([*NAMES, odd])) == (None, [odd])
+    scores = tag_scores([[("N", "N"), ("N", "V"), ("V", "V"), ("O", "O")]], None)
     assert scores == pytest.approx({"precision": 0.75, "recall": 0.75, "f1": 2 / 3, "accuracy": 0.75})

@@ -22,7 +22,7 @@ _BATCH_ROWS = 1024
 class ArrowTable(Table):
     def __init__(self, name: str, schema: pa.Schema) -> None:
         super().__init__(name)
-        self.columns = schema.names
+        self.columns, self._schema = schema.names, schema
         if twice := duplicates(self.columns):
             raise UsageError(f"{name} has the column {quote_list(twice)} more than once. Rename one.")
         if any(_nesting_depth(field.type) >= MAX_NESTING for field in schema):
@@ -30,6 +30,9 @@ class ArrowTable(Table):
 
     def __iter__(self) -> Iterator[Row]:
         return self.rows_after(0)
+
+    def null_keys(self, column: str) -> set[str] | None:
+        return set(_null_fields(self._schema.field(column).type)) if column in self.columns else set()
 
     def rows_after(self, number: int, batches: Iterable[Any] | None = None) -> Iterator[Row]:
         """Yield the rows of `batches`, by default of all, numbered as if `number` came before them."""
@@ -130,6 +133,13 @@ class DatasetTable(ArrowTable):
 
     def _batches(self) -> Iterator[Any]:
         return self._dataset.iter(_BATCH_ROWS)
+
+
+def _null_fields(kind: pa.DataType) -> Iterator[str]:
+    for field in map(kind.field, range(kind.num_fields)):
+        if pa.types.is_struct(kind) and pa.types.is_null(field.type):
+            yield field.name
+        yield from _null_fields(field.type)
 
 
 def _nesting_depth(kind: pa.DataType) -> int:

@@ -61,6 +61,10 @@ class ConcatTable(Table):
                 )
         return first
 
+    def null_keys(self, column: str) -> set[str] | None:
+        found = [part.null_keys(column) for part in self._parts]
+        return None if None in found else {key for keys in found for key in keys or ()}
+
     def fingerprint(self) -> str:
         return make_fingerprint("joined", [part.fingerprint() for part in self._parts])
 

@@ -53,6 +53,10 @@ class Table(ABC):
         """Return the names of a column's class ids, if the source declares them."""
         return None
 
+    def null_keys(self, column: str) -> set[str] | None:
+        """Return the keys within a column that never have a value, if the source declares its types."""
+        return None
+
     def files(self) -> list["Table"]:
         """Return the tables that this one joins."""
         return [self]

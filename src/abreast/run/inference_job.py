@@ -40,7 +40,10 @@ def prepare_inference(
         classes = dict(task.config.id2label or {})
         metadata = stored_metadata(source, task)
         if metadata is None:
-            metadata = _learn_from_data(task, first, len(classes))
+            if source.recipe and len(classes) == 1 and task.settings.regression is None:
+                # A run that stored no metadata trained its one output with squared error.
+                task.settings = task.settings.model_copy(update={"regression": True})
+            metadata = _learn_from_data(task, first)
             _require_same_classes(source, classes, task.config.id2label or {})
         has_prompts = metadata is not None and metadata.get("has_prompts", True)
         if request.splits == ("test",) and isinstance(task, GeneratingTask) and not has_prompts:
@@ -88,10 +91,8 @@ def _require_known_class(source: Source, config: Any) -> None:
         )
 
 
-def _learn_from_data(task: Task, table: Table, outputs: int) -> dict[str, Any] | None:
+def _learn_from_data(task: Task, table: Table) -> dict[str, Any] | None:
     """Read the table as training data, for how its labels are written and where its answers end."""
-    if outputs == 1 and task.settings.regression is None:  # one output can only be a number
-        task.settings = task.settings.model_copy(update={"regression": True})
     # Data without targets teaches nothing, and any other fault shows again when it is read as its own split.
     with contextlib.suppress(UsageError):
         reader = task.settings

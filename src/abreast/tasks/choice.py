@@ -111,6 +111,7 @@ def _for_its_labels(task: type[Task], settings: Settings, config: Any, shapes: l
     if task is not Classification or settings.regression:
         return task
     has_such_head = getattr(config, "problem_type", None) == PROBLEM_TYPE and settings.regression is None
+    has_such_head = has_such_head and config.num_labels > 1  # one logit is a reranker's
     columns = [(shape, label_column(shape, settings)) for shape in shapes]
     if has_such_head and PROBLEM_TYPE in str(settings.config_overrides):
         return MultiLabelClassification

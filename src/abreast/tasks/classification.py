@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from abreast.data import Table
@@ -17,7 +17,7 @@ from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.base import Evaluation
 from abreast.tasks.examples import Example, Examples
 from abreast.tasks.text import rows
-from abreast.tasks.text.labels import LabelReader, Labels
+from abreast.tasks.text.labels import BINARY_PROBLEM, LabelReader, Labels, gives_probability
 from abreast.tasks.text.metrics import class_scores, regression_scores
 from abreast.tasks.text.multi_label import refuse_indicator_columns
 from abreast.tasks.text.rows import EncodingLog, Fields
@@ -53,6 +53,8 @@ class Classification(TextTask):
             if ready_made
             else self._encode_texts(table, column, reader, log)
         )
+        if self.labels.one_logit:  # a field of the store has one type, and a later label may be 0.5
+            examples = (each | {"labels": list(map(float, each["labels"]))} for each in examples)
         names = self.labels.names
         if log.split != "train" or names is None:
             yield from examples
@@ -60,7 +62,7 @@ class Classification(TextTask):
         counts = log.metadata["class_counts"] = dict.fromkeys(names, 0)
         for example in examples:
             for number in example["labels"]:
-                counts[names[number]] += 1
+                counts[names[round(number)]] += 1
             yield example
 
     def _encode_ids(self, table: Table, reader: LabelReader, log: EncodingLog) -> Iterator[Fields]:
@@ -90,13 +92,17 @@ class Classification(TextTask):
         return [
             self.config.architectures,
             self.config.id2label,
+            getattr(self.config, "problem_type", None),
+            gives_probability(self.config),
             vars(self).get("labels") and self.labels.to_metadata(),
         ]
 
     def load_metadata(self, metadata: dict[str, Any] | None) -> None:
         if metadata is not None:
             self.labels = Labels(**metadata["labels"])
-        elif self.settings.regression:
+        elif not self.settings.regression and gives_probability(self.config):
+            self.labels = Labels(["0", "1"], numbered=True, one_logit=True)
+        elif self.settings.regression or self.config.num_labels == 1:
             self.labels = Labels(None)
         else:
             self.labels = Labels([str(name) for name in self.config.id2label.values()])
@@ -104,9 +110,12 @@ class Classification(TextTask):
             {"accuracy": "max", "f1": "max"} if self.labels.names else {"mse": "min", "pearson": "max"}
         )
         names, config = self.labels.names or ["value"], self.config
+        config.problem_type = "single_label_classification" if self.labels.names else "regression"
+        if self.labels.one_logit:
+            names = [config.id2label[0]] if config.num_labels == 1 else names[1:]
+            config.problem_type = BINARY_PROBLEM
         config.id2label = dict(enumerate(names))
         config.label2id = {name: number for number, name in enumerate(names)}
-        config.problem_type = "single_label_classification" if self.labels.names else "regression"
         if getattr(config, "pad_token_id", None) is None:
             # A decoder finds a row's last token by it.
             config.pad_token_id = self.vocabulary.special_id("pad", "eos")
@@ -165,9 +174,10 @@ class Classification(TextTask):
     def _targets(self, examples: Sequence[Example]) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the labels, and the positions of the examples that have one."""
         labels = [example["labels"] for example in examples]
-        targets = torch.tensor(
-            np.concatenate(labels), dtype=torch.long if self.labels.names else torch.float32
-        )
+        are_classes = self.labels.names and not self.labels.one_logit
+        targets = torch.tensor(np.concatenate(labels), dtype=torch.long if are_classes else torch.float32)
+        if self.labels.one_logit:
+            targets = targets[:, None]  # the model's own loss needs them in the shape of its logits
         return targets, torch.from_numpy(np.flatnonzero([len(label) for label in labels]))
 
     def loss(self, model: Any, batch: Batch) -> tuple[torch.Tensor, Any]:
@@ -181,6 +191,9 @@ class Classification(TextTask):
         logits = logits[batch.positions].float()
         if self.labels.names is None:
             return batch.summed(mse_loss(logits[:, 0], batch.targets, reduction="none"))
+        if self.labels.one_logit:
+            targets = batch.targets * (1 - smoothing) + smoothing / 2
+            return batch.summed(binary_cross_entropy_with_logits(logits, targets, reduction="none")[:, 0])
         return batch.summed(cross_entropy(logits, batch.targets, reduction="none", label_smoothing=smoothing))
 
     def predict(self, model: Any, batch: Batch) -> list[list[float]]:
@@ -188,11 +201,14 @@ class Classification(TextTask):
 
     def evaluate(self, engine: Any, examples: Examples, *, predict: bool = False) -> Evaluation:
         names, logits = self.labels.names, torch.tensor(engine.predict(examples, self.predict))
-        guesses = (logits.argmax(1) if names else logits[:, 0]).tolist()
-        everything = Batch({}, *self._targets(examples))
+        everything, one_logit = Batch({}, *self._targets(examples)), self.labels.one_logit
+        of_classes = torch.nn.functional.pad(logits, (1, 0)) if one_logit else logits
+        guesses = (of_classes.argmax(1) if names else logits[:, 0]).tolist()
+        targets = everything.targets.flatten()
+        truths = (targets > 0.5).long() if one_logit else targets
         pairs = [
             (guesses[at], truth)
-            for at, truth in zip(everything.positions, everything.targets.tolist(), strict=True)
+            for at, truth in zip(everything.positions.tolist(), truths.tolist(), strict=True)
         ]
         metrics = {}
         if pairs:
@@ -201,9 +217,11 @@ class Classification(TextTask):
             if (self.compute_loss or self.uses_own_loss) and len(pairs) == len(examples):
                 metrics["loss"] = engine.evaluate(examples)
             metrics |= class_scores(pairs, len(names)) if names else regression_scores(pairs)
-        raw = logits[everything.positions].numpy(), everything.targets.numpy()
+        raw = logits[everything.positions].numpy(), targets.numpy()
         if not names:
             return Evaluation(metrics, guesses, raw=raw)
-        shares = logits.softmax(1).tolist() if predict else []
+        shares = of_classes.softmax(1).tolist() if predict else []
         details = [{"scores": dict(zip(names, each, strict=True))} for each in shares]
-        return Evaluation(metrics, [names[guess] for guess in guesses], details, raw)
+        # A reranker is used to sort texts, so its prediction is its logit and not a class.
+        predictions = logits[:, 0].tolist() if one_logit else [names[guess] for guess in guesses]
+        return Evaluation(metrics, predictions, details, raw)

@@ -28,7 +28,7 @@ _PREFERENCE_PAIRS = (
     (rf"{_ANSWER}_?[aj01]", rf"{_ANSWER}_?[bk12]"),
 )
 _BINARY = {"true", "false", "0", "1", "-1", "0.0", "1.0"}
-_ENTITY_TAG = re.compile(r"O|[BIESLU]-[\w.:-]+")
+_ENTITY_TAG = re.compile(r"O|[BIMESLUW]-[\w.:-]+|[\w.:-]+-[BIMESLU]", re.IGNORECASE)
 _CHOICE_COLUMN = re.compile(r"(choice|option|ending|sol|op|answer|distractor)_?[a-e0-4]|[a-e]")
 _MEDIA_COLUMN = re.compile(
     r"(audio|image|img|video|wav|speech|file)s?(_?(file)?_?(name|path)?s?)|path|pixel_values|input_(features|values)"
@@ -289,7 +289,7 @@ def _holds_entity_tags(sample: RowSample, name: str) -> bool:
         str(item) for value in sample.values(name) for item in items_in(value)[-1 if name == "text" else 0 :]
     ]
     matching = [tag for tag in tags if _ENTITY_TAG.fullmatch(tag)]
-    return "O" in matching and len(set(matching)) > 1 and len(matching) > 0.9 * len(tags)
+    return bool({"O", "o"} & {*matching}) and len(set(matching)) > 1 and len(matching) > 0.9 * len(tags)
 
 
 def _is_spans(value: Any) -> bool:

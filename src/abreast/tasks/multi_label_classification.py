@@ -15,12 +15,13 @@ from abreast.tasks.classification import Classification
 from abreast.tasks.examples import Example, Examples
 from abreast.tasks.text import rows
 from abreast.tasks.text.label_sets import LabelSetReader, SetFormat, find_label_sets
+from abreast.tasks.text.labels import BINARY_PROBLEM
 from abreast.tasks.text.metrics import label_set_scores
 from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields
 from abreast.tasks.text.token_ids import holds_ids
 from abreast.tasks.text_task import Batch
 
-PROBLEM_TYPE = "multi_label_classification"
+PROBLEM_TYPE = BINARY_PROBLEM
 
 
 class MultiLabelClassification(Classification):

@@ -77,7 +77,7 @@ def _decoded(task: Task, example: Example) -> DecodedExample:
     if isinstance(task, MultiLabelClassification):
         return _with_targets_after(_text(task, ids), [task.classes[n] for n in labels if n != IGNORED])
     if isinstance(task, Classification):
-        names = task.labels.names
+        names = None if task.labels.one_logit else task.labels.names
         return _with_targets_after(
             _text(task, ids), [names[each] if names else f"{each:g}" for each in labels]
         )

@@ -16,11 +16,12 @@ from abreast.tasks.multi_label_classification import MultiLabelClassification
 from abreast.tasks.text import rows
 from abreast.tasks.text.column_tracking import TrackedTable
 from abreast.tasks.text.label_columns import IndicatorTable, label_column, with_label_lists
+from abreast.tasks.text.row_checks import RowCheck
 from abreast.tasks.text.row_sample import RowSample
 from abreast.tasks.text.rows import EncodingLog, Fields
 from abreast.tasks.text.tagged_words import tag_column
 from abreast.tasks.text.text_pairs import text_columns
-from abreast.tasks.text.token_ids import holds_ids
+from abreast.tasks.text.token_ids import TARGET_MASKS, holds_ids
 from abreast.tasks.unread_columns import check_classifier_columns, check_language_model_columns, is_metadata
 from abreast.tasks.user_task import is_built_in
 
@@ -37,9 +38,9 @@ def encode_sources(task: Task, table: Table, log: EncodingLog) -> Iterator[Field
     if not is_built_in(task):
         if len(shapes) > 1:
             raise unlike_headers_error(shapes[0], shapes[1])
-        return task.encode_table(_tracked(table, log), log)
+        return task.encode_table(_tracked(task, table, log), log)
     if task.name == "token-classification":
-        return task.encode_table(_tracked(table, log), log)
+        return task.encode_table(_tracked(task, table, log), log)
     if isinstance(task, MultiLabelClassification):
         table = _multi_label_table(task, table, log)
     if task.name == "classification":
@@ -48,13 +49,17 @@ def encode_sources(task: Task, table: Table, log: EncodingLog) -> Iterator[Field
     _refuse_misspelt_columns(table, {column for probe in probes for column in probe.read})
     if log.split != "test":
         _refuse_missing_targets(probes)
-    if log.split == "train" and task.name.endswith(("-lm", "seq2seq")):
+    if log.split == "train" and task.name.endswith(("-lm", "seq2seq", "dpo", "reward")):
         for probe in probes:
-            has_prompts = probe.metadata.get("has_prompts", task.name == "seq2seq")
+            has_prompts = probe.metadata.get("has_prompts", task.name in ("seq2seq", "reward"))
             check_language_model_columns(
                 task.settings, probe.table, task.name, probe.read, has_prompts=has_prompts
             )
-    return task.encode_table(_tracked(table, log), log) if len(shapes) == 1 else _in_turn(task, probes, log)
+    return (
+        task.encode_table(_tracked(task, table, log), log)
+        if len(shapes) == 1
+        else _in_turn(task, probes, log)
+    )
 
 
 def encode_part(task: Task, table: Table, log: EncodingLog) -> Iterator[Fields]:
@@ -127,7 +132,7 @@ class _Probe:
     @classmethod
     def of(cls, task: Task, table: Table, log: EncodingLog) -> "_Probe":
         trial = EncodingLog(log.split, {})
-        first = next(iter(task.encode_table(_tracked(table, trial), trial)), {})
+        first = next(iter(task.encode_table(_tracked(task, table, trial), trial)), {})
         return cls(table, trial.columns_read & set(table.columns), set(first), trial.metadata)
 
 
@@ -147,7 +152,7 @@ def _in_turn(task: Task, probes: list[_Probe], log: EncodingLog) -> Iterator[Fie
     for probe in probes:
         own_log = dataclasses.replace(log, metadata={})
         try:
-            for example in task.encode_table(_tracked(probe.table, log), own_log):
+            for example in task.encode_table(_tracked(task, probe.table, log), own_log):
                 yield {name: example.get(name, []) for name in sorted(fields)}
         finally:
             _merge_metadata(log.metadata, own_log.metadata)
@@ -185,25 +190,26 @@ def _classifier_table(task: Task, table: Table, log: EncodingLog) -> Table:
         label = label_column(shape, task.settings)
         if label is None and log.split != "test":
             if len(shapes) == 1:
-                return _tracked(table, log)  # the task says why it finds no label
+                return _tracked(task, table, log)  # the task says why it finds no label
             rows.target_column(shape, settings, log, rows.LABEL_COLUMNS)
         if holds_ids(shape, settings):
             if len(shapes) > 1:
                 raise unlike_headers_error(shapes[0], shapes[1] if shape is shapes[0] else shape)
-            return _tracked(table, log)
+            return _tracked(task, table, log)
         texts = text_columns(shape, settings, label)
         if label and log.split == "train":
             check_classifier_columns(settings, shape, texts, label)
         all_columns.append([*texts, label])
     _refuse_misspelt_columns(table, {column for columns in all_columns for column in columns if column})
     if len(shapes) == 1:
-        return _tracked(table, log)
+        return _tracked(task, table, log)
     require_alike_inputs(task, [table])
     _refuse_numbers_beside_names(shapes, [columns[-1] for columns in all_columns])
     names = max(all_columns, key=lambda columns: columns[-1] is not None)
     renamed = [
         _RenamedTable(
-            _tracked(shape, log), {new: old for new, old in zip(names, columns, strict=True) if new and old}
+            _tracked(task, shape, log),
+            {new: old for new, old in zip(names, columns, strict=True) if new and old},
         )
         for shape, columns in zip(shapes, all_columns, strict=True)
     ]
@@ -266,5 +272,13 @@ def _refuse_missing_targets(probes: list[_Probe]) -> None:
                     raise unlike_headers_error(other.table, probe.table)
 
 
-def _tracked(table: Table, log: EncodingLog) -> Any:
-    return TrackedTable(table, log.columns_read)
+def _tracked(task: Task, table: Table, log: EncodingLog) -> Any:
+    if not is_built_in(task):  # only its author knows which columns matter
+        return TrackedTable(table, log.columns_read)
+    settings = task.settings
+    read = [
+        name for name in (settings.text_column, settings.text_pair_column, settings.target_column) if name
+    ]
+    if task.name.endswith("-lm") and holds_ids(table, settings):
+        read += TARGET_MASKS
+    return TrackedTable(table, log.columns_read, RowCheck(table.columns, read, scored=log.split != "test"))

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from abreast.data import Row, Table
 from abreast.data.concat_table import unlike_headers_error
-from abreast.data.table import pluralize
+from abreast.data.table import pluralize, quote_list
 from abreast.errors import UsageError
 from abreast.fast_paths.base import FastPath
 from abreast.parallel.splitting import ExampleSize
@@ -22,7 +22,7 @@ from abreast.tasks.text import rows
 from abreast.tasks.text.label_lists import DistinctLabels
 from abreast.tasks.text.labels import LabelReader, Labels
 from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields
-from abreast.tasks.text.tag_metrics import are_span_tags, tag_scores
+from abreast.tasks.text.tag_metrics import span_scheme, tag_scores, tags_outside_scheme
 from abreast.tasks.text.tagged_words import items_of, tag_column, word_column, words_of
 from abreast.tasks.text.token_ids import holds_ids, id_rows
 from abreast.tasks.text_task import COMMON_FAST_PATHS, Batch
@@ -92,6 +92,11 @@ class TokenClassification(TokenTask):
             table.note(
                 "the tags are numbers without names, so F1 is over words. For F1 over entities, give them "
                 "names such as B-PER: in the rows, as a ClassLabel, or in the model's id2label."
+            )
+        if odd := tags_outside_scheme(labels.names or ()):
+            table.note(
+                f"the tags {quote_list(odd, 5)} do not say where an entity begins and ends, so F1 is over "
+                "words. For F1 over entities, write all tags in one scheme, such as B-PER, I-PER and O."
             )
         return labels
 
@@ -205,7 +210,7 @@ class TokenClassification(TokenTask):
             return Evaluation({}, predictions, details)
         is_standard = not (self.compute_loss or self.uses_own_loss)
         loss = summed / sum(map(len, sentences)) if is_standard else engine.evaluate(examples)
-        metrics = {"loss": loss, **tag_scores(sentences, by_entity=are_span_tags(names))}
+        metrics = {"loss": loss, **tag_scores(sentences, span_scheme(names))}
         return Evaluation(metrics, predictions, details, (all_logits, [each["labels"] for each in examples]))
 
 

@@ -1,13 +1,16 @@
 """Refuses training data in which a column that plainly matters would not be read."""
 
+import itertools
 import re
 from collections.abc import Collection
 
 from abreast.data import Table
+from abreast.data.printed import unpacked
 from abreast.data.table import normalize_name
 from abreast.errors import UsageError
 from abreast.options import Settings
 from abreast.tasks.text import rows
+from abreast.tasks.text.chat.conversation import holds_messages, is_message_list
 from abreast.tasks.text.multi_label import ROW_NUMBER_COLUMN, refuse_indicator_columns
 from abreast.tasks.text.row_sample import RowSample, texts_in
 from abreast.tasks.text.text_pairs import QUESTION_PAIRS
@@ -19,6 +22,7 @@ _INPUTS = {
     *("hypothesis", "sentence2", "question2", "text2", "text_pair"),
 }
 _EARLIER_TURNS = {"system", "system_prompt", "history"}
+_TOOLS = {"tools", "functions"}
 _ANSWERS = {
     *rows.TARGET_COLUMNS,
     *rows.CHAT_COLUMNS,
@@ -92,9 +96,11 @@ def check_language_model_columns(
             f"text_pair_column adds to a prompt that has an answer, and {table.name} is not read as such "
             "pairs. Remove it, or give --target_column."
         )
-    if settings.text_column or "input_ids" in read or not read or len(read) == len(table.columns):
+    if settings.text_column or "input_ids" in read or not read:
         return
     sample = RowSample(table)
+    if task not in ("causal-lm", "dpo", "reward"):
+        _refuse_printed_chats(table, sample, read, task)
     unread = _unread(sample, read, read)
     usual = rows.named_column(
         table, *(name for name in (*rows.CHAT_COLUMNS, *rows.TEXT_COLUMNS) if name in read)
@@ -104,6 +110,7 @@ def check_language_model_columns(
         inputs = _INPUTS | _EARLIER_TURNS if task == "seq2seq" else _INPUTS
         if name := next((name for name in unread if name in inputs and _is_prose(sample, name, 1)), None):
             raise _unread_input(table, task, text, sample.spelling[name])
+        _refuse_unread_context(table, sample, read, unread)
         return
     is_whole_text = normalize_name(text) in ("text", "content")
     if settings.task and (is_whole_text or task != "causal-lm"):
@@ -121,6 +128,42 @@ def check_language_model_columns(
                 f"{table.name}: {task} would train on {text!r} alone, but {sample.spelling[name]!r} looks "
                 f"like a label. To predict it, give --task classification --target_column "
                 f"{sample.spelling[name]!r}. To train on the text alone, give --task {task}."
+            )
+
+
+def _refuse_printed_chats(table: Table, sample: RowSample, read: list[str], task: str) -> None:
+    for name in read:
+        if sample.mostly(name, lambda value: isinstance(value, str) and holds_messages(value)):
+            raise UsageError(
+                f"{table.name}: {sample.spelling[name]!r} holds chats, which {task} does not read. Use a "
+                "causal model, or write them as texts. To train on the text of these lists as it stands, "
+                "give --text_column."
+            )
+
+
+def _refuse_unread_context(table: Table, sample: RowSample, read: list[str], unread: list[str]) -> None:
+    """Refuse tools, and the earlier turns of a chat, that the prompt does not hold."""
+    if name := next((name for name in unread if name in _TOOLS and _is_prose(sample, name, 1)), None):
+        raise UsageError(
+            f"{table.name}: the model would not be given {sample.spelling[name]!r}. Give the prompt as "
+            "messages, with the schemas in a column tools. To leave them out, give --text_column."
+        )
+    for row, name in itertools.product(sample.rows, sample.names):
+        if (
+            name in read
+            or name not in rows.CHAT_COLUMNS
+            or not is_message_list(chat := unpacked(row.get(name)))
+        ):
+            continue
+        given = " ".join(" ".join(texts_in([unpacked(row.get(column)) for column in read])).split())
+        asked = [
+            turn for turn in chat if (turn.get("role") or turn.get("from")) in ("system", "user", "human")
+        ]
+        texts = [turn.get("content") or turn.get("value") for turn in asked]
+        if any(isinstance(text, str) and " ".join(text.split()) not in given for text in texts):
+            raise UsageError(
+                f"{table.name}: {sample.spelling[name]!r} has turns that the prompt lacks, and the model "
+                "would not be given them. Name the column that holds the whole prompt with --text_column."
             )
 
 

@@ -78,6 +78,9 @@ class Stream(Table):
     def class_names(self, column: str) -> list[str] | None:
         return self.sample.class_names(column)
 
+    def null_keys(self, column: str) -> set[str] | None:
+        return self.sample.null_keys(column)
+
     def by_shape(self) -> list[Table]:
         if len(shapes := self.sample.by_shape()) > 1:  # `windows` has no such limit
             raise NotStreamableError(f"{shapes[0].name} and {shapes[1].name} have unlike columns")
@@ -222,6 +225,9 @@ class _Excerpt(Table):
 
     def class_names(self, column: str) -> list[str] | None:
         return self._table.class_names(column)
+
+    def null_keys(self, column: str) -> set[str] | None:
+        return self._table.null_keys(column)
 
     @property
     def notices(self) -> list[str]:

@@ -1,16 +1,19 @@
 """Finds out which columns a task reads, by watching the rows that it is given."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from abreast.data import Row, Table
 
 
 class TrackedTable:
-    """Stands in for a table, and adds to `read` each column that is looked up in one of its rows."""
+    """Stands in for a table, and adds to `read` each column that is looked up in one of its rows.
 
-    def __init__(self, table: Table, read: set[str]) -> None:
-        self._table, self._read = table, read
+    `check` sees each row first.
+    """
+
+    def __init__(self, table: Table, read: set[str], check: Callable[[Row], None] | None = None) -> None:
+        self._table, self._read, self._check = table, read, check
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._table, name)
@@ -23,6 +26,8 @@ class TrackedTable:
 
     def _tracked(self, rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:
+            if self._check:
+                self._check(row)
             values = _TrackedValues(row.values)
             values.read = self._read
             yield Row(values, row.where)

@@ -1,8 +1,10 @@
 """Reads a table for a causal model as chats, as instructions, or as prompts with completions."""
 
+import functools
 from collections.abc import Iterator
 
 from abreast.data import Row, Table
+from abreast.data.table import normalize_name
 from abreast.errors import UsageError
 from abreast.options import Settings
 from abreast.tasks.text import rows
@@ -10,11 +12,12 @@ from abreast.tasks.text.chat.conversation import (
     Conversation,
     ConversationReader,
     Message,
+    holds_messages,
     is_message_list,
-    messages_of,
 )
 from abreast.tasks.text.chat.encoder import ChatEncoder
 from abreast.tasks.text.completions import Dialogue, encode_completions
+from abreast.tasks.text.row_sample import RowSample
 from abreast.tasks.text.rows import IGNORED, EncodingLog
 from abreast.tasks.text.vocabulary import Vocabulary
 
@@ -27,6 +30,8 @@ class DialogueReader:
         """Return None if the table holds plain text."""
         table, settings = self._table, self._settings
         chat = rows.optional_column(table, settings, "text_column", rows.CHAT_COLUMNS)
+        if not chat and (only := self._only_text_column()) and self._holds_messages(only):
+            chat = only
         has_completion = settings.target_column or rows.named_column(table, "completion")
         if chat and not has_completion and self._holds_messages(chat):
             return self._encoded(self._chats(chat, None))
@@ -41,24 +46,44 @@ class DialogueReader:
         prompt = prompt or rows.text_column(table, settings, besides=target)
         if self._holds_messages(prompt):
             return self._encoded(self._chats(prompt, target))
+        if target and self._holds_messages(target) and not settings.target_column:
+            raise UsageError(
+                f"{table.name}: {target} holds messages, and {prompt} a text. Write both as messages or as "
+                f"texts. To train on the text of {target} as it stands, name it with --target_column."
+            )
         reader = ConversationReader(table)
         is_instruction = prompt.strip().lower() == "instruction" or reader.system or reader.history
         if is_instruction and self._vocabulary.tokenizer.chat_template:
             return self._encoded(self._instructions(prompt, target))
         return self._completions(prompt, target)
 
+    def _only_text_column(self) -> str | None:
+        """Return the column that plain text would be read from, where no other could hold an answer."""
+        table = self._table
+        if rows.named_column(table, *rows.TARGET_COLUMNS) or table.is_plain_text:
+            return None
+        return table.columns[0] if len(table.columns) == 1 else rows.named_column(table, "text")
+
+    @functools.cached_property
+    def _sample(self) -> RowSample:
+        return RowSample(self._table)
+
     def _holds_messages(self, column: str) -> bool:
-        return is_message_list(rows.unpacked(next(self._table.first_rows()).values.get(column)))
+        return self._sample.mostly(normalize_name(column), holds_messages) or any(
+            is_message_list(value) for value in self._sample.values(normalize_name(column))
+        )
 
     def _chats(self, column: str, answers: str | None) -> Iterator[tuple[Row, Conversation]]:
         if self._settings.source_prefix:
             raise UsageError("source_prefix does not apply to conversations. Put it in a system message.")
         reader = ConversationReader(self._table)
+        has_turns = bool(answers and self._holds_messages(answers))
         for row in self._table:
-            messages = messages_of(row, column)
+            messages = reader.messages(row, column)
             if not messages:
                 raise UsageError(f"{row.where}: {column} holds no message. Remove the row.")
-            yield row, reader.read(row, messages, _completion(row, answers) if answers else None)
+            completion = _completion(reader, row, answers, has_turns=has_turns) if answers else None
+            yield row, reader.read(row, messages, completion)
 
     def _instructions(self, column: str, target: str | None) -> Iterator[tuple[Row, Conversation]]:
         reader = ConversationReader(self._table)
@@ -107,9 +132,10 @@ class DialogueReader:
                 yield row, self._settings.source_prefix + prompt, answer
 
 
-def _completion(row: Row, column: str) -> list[Message]:
-    """A prompt of messages may be answered by messages, or by a text."""
-    if isinstance(rows.unpacked(row.values.get(column)), list):
-        return messages_of(row, column)
+def _completion(reader: ConversationReader, row: Row, column: str, *, has_turns: bool) -> list[Message]:
+    """A prompt of messages may be answered by messages, or by a text, which may itself spell a list."""
+    value = row.values.get(column)
+    if isinstance(value, list) or holds_messages(value) or (has_turns and rows.unpacked(value) == []):
+        return reader.messages(row, column)
     answer = rows.text_of(row, column)
     return [{"role": "assistant", "content": answer}] if answer.strip() else []

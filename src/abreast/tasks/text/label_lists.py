@@ -1,32 +1,25 @@
 """Cells that hold several labels: the tags of a row's words, or the classes of a multi-label row."""
 
-import ast
 import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from abreast.data import Row, Table
+from abreast.data.printed import unpacked
 from abreast.errors import UsageError
-from abreast.tasks.text.rows import unpacked
 
-_ITEM = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^\s,]+""")
-_BRACKETS = re.compile(r"\[.*\]|\{\s*['\"].*\}|\(\s*['\"].*\)", re.DOTALL)
+_TUPLE_OF_TEXTS = re.compile(r"\(\s*['\"].*\)", re.DOTALL)
 
 
 def list_in(value: Any) -> list[Any] | None:
     """Return the list that a cell holds, as such or as JSON, Python or NumPy print it. Else return None."""
-    value = unpacked(value)
-    if isinstance(value, list | tuple):
-        return list(value)
-    if not (isinstance(value, str) and _BRACKETS.fullmatch(value := value.strip())):
-        return None
-    try:
-        # Item by item, since Python would join the texts of NumPy's ['a' 'b'] into one.
-        items = [ast.literal_eval(item) for item in _ITEM.findall(value[1:-1])]
-    except (ValueError, SyntaxError, TypeError):
-        return None
-    return items if all(isinstance(item, str | int | float) for item in items) else None
+    if isinstance(value, str):
+        text = value.strip()
+        if text.startswith("{") and not text[1:].lstrip().startswith(("'", '"')):
+            return None
+        value = unpacked(f"[{text[1:-1]}]" if _TUPLE_OF_TEXTS.fullmatch(text) else text)
+    return list(value) if isinstance(value, list | tuple) else None
 
 
 def is_blank(value: Any) -> bool:

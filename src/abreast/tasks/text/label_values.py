@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from abreast.data import Row
+from abreast.data.printed import unpacked
 from abreast.errors import UsageError
 
 NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
@@ -49,6 +50,13 @@ def label_of(row: Row, column: str | None) -> str:
     return unicodedata.normalize("NFC", str(value).strip())
 
 
+def only_item(label: str) -> str:
+    """Return the item of a list of one, which a CSV file holds as text, and any other label as it is."""
+    items = unpacked(label)
+    is_single = isinstance(items, list) and len(items) == 1 and not isinstance(items[0], list | dict)
+    return label_of(Row({"label": items}, ""), "label") if is_single else label
+
+
 def is_spreadsheet_error(label: str) -> bool:
     return _SPREADSHEET_ERROR.fullmatch(label) is not None
 
@@ -85,7 +93,7 @@ def to_number(label: str) -> float | None:
 
 def normalize_label(label: str) -> str:
     """Return what the spellings of one class share: 1 and 1.0, or "Not spam" and "not_spam". 01 stays 01."""
-    text = unicodedata.normalize("NFKC", label).translate(_MINUS_SIGNS)
+    text = unicodedata.normalize("NFKC", only_item(label)).translate(_MINUS_SIGNS)
     if _PLAIN_DECIMAL.fullmatch(text):
         return f"{Decimal(text).normalize():f}"
     return _SPACING.sub("", text.casefold()).removesuffix(".")

@@ -20,9 +20,15 @@ from abreast.tasks.text.label_values import (
     label_of,
     may_mean_missing,
     normalize_label,
+    only_item,
+    to_number,
 )
 from abreast.tasks.text.rows import EncodingLog
 
+BINARY_PROBLEM = "multi_label_classification"
+"""The `problem_type` under which transformers trains each output with binary cross-entropy."""
+_VERDICTS = (("0", "1"), ("false", "true"), ("no", "yes"))
+_CROSS_ENCODER_SETTINGS = ("sentence_transformers", "sbert_ce_default_activation_function")
 _MOST_CLASSES = 100_000
 _CLASS_NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 
@@ -35,9 +41,12 @@ class Labels:
     """Whether the data gives a class by its number."""
     data_names: list[str] | None = None
     """The names of the data's class numbers, if the head numbers its classes otherwise."""
+    one_logit: bool = False
+    """Whether the head has one output for the two classes: the logit of the second, as in a reranker."""
 
     def to_metadata(self) -> dict[str, Any]:
         metadata = {"names": self.names, "numbered": self.numbered}
+        metadata |= {"one_logit": True} if self.one_logit else {}
         return {**metadata, "data_names": self.data_names} if self.data_names else metadata
 
     @classmethod
@@ -59,11 +68,16 @@ class Labels:
             return cls(None)
         known = [str(config.id2label[number]) for number in range(config.num_labels)]
         has_head = any(name.endswith(head) for name in config.architectures or ())
+        has_logit = len(known) == 1 and regression is None and _problem_type(config) != "regression"
         if declared := table.class_names(column):
+            if has_logit and len(declared) == 2:
+                return cls(declared, numbered=True, one_logit=True)
             names = _in_order_of_head(table, declared, known) if has_head else declared
             return cls(names, numbered=True, data_names=None if names == declared else declared)
 
         seen = _count_labels(table, column, known)
+        if has_logit and (verdicts := _verdicts(seen, config)):
+            return cls(verdicts, numbered=True, one_logit=True)
         if regression is None and label_checks.is_regression(seen, has_one_output=len(known) == 1):
             return cls(None)
         if seen and set(seen) <= set(known):
@@ -137,11 +151,15 @@ class LabelReader:
         label = label_of(row, self._column)
         if label in self._numbers:
             return [self._numbers[label]]
+        if (label := only_item(label)) in self._numbers:
+            return [self._numbers[label]]
         if not label or self.is_hidden(row) or self._is_missing(label):
             return []
         if self._labels.names is None:
             return [self._number_reader.read(label, row.where)]
         number = self._normalized.get(normalize_label(label))
+        if self._labels.one_logit:
+            return [_probability(label, row.where) if number is None else number]
         if number is None:
             raise UsageError(
                 f"{row.where}: the label {label[:60]!r} does not occur in the training data."
@@ -173,6 +191,8 @@ def _count_labels(table: Table, column: str, known: list[str]) -> Seen:
         seen[label].count += 1
         if len(seen) > 2 * _MOST_CLASSES:
             break
+    if all(only_item(label) != label for label in seen if label and label not in known):
+        seen = {label if label in known else only_item(label): each for label, each in seen.items()}
     seen = {
         label: each
         for label, each in seen.items()
@@ -180,6 +200,39 @@ def _count_labels(table: Table, column: str, known: list[str]) -> Seen:
     }
     present = {label: each for label, each in seen.items() if label in known or not may_mean_missing(label)}
     return seen if are_names(present) or len(present) < 2 else present
+
+
+def gives_probability(config: Any) -> bool:
+    """Whether the config says that the model's one output was trained with binary cross-entropy."""
+    is_cross_encoder = any(hasattr(config, name) for name in _CROSS_ENCODER_SETTINGS)
+    problem = _problem_type(config)
+    return config.num_labels == 1 and (problem == BINARY_PROBLEM or (is_cross_encoder and problem is None))
+
+
+def _problem_type(config: Any) -> str | None:
+    return getattr(config, "problem_type", None)
+
+
+def _verdicts(seen: Seen, config: Any) -> list[str] | None:
+    """Return the names of the two classes, if the labels say no and yes, or how likely a yes is."""
+    spelt = {normalize_label(label) for label in seen}
+    for names in _VERDICTS:
+        if spelt and spelt <= set(names):
+            return list(names)
+    are_shares = all((number := to_number(label)) is not None and 0 <= number <= 1 for label in seen)
+    return list(_VERDICTS[0]) if seen and are_shares and gives_probability(config) else None
+
+
+def _probability(label: str, where: str) -> float:
+    number = next(
+        (names.index(label.lower()) for names in _VERDICTS if label.lower() in names), to_number(label)
+    )
+    if number is None or not 0 <= number <= 1:
+        raise UsageError(
+            f"{where}: the label {label[:60]!r} is not from 0 to 1, as this model's one output needs. "
+            "Correct it, or give --regression true to predict any number."
+        )
+    return number
 
 
 def _numbers_by_normalized_name(names: list[str]) -> dict[str, int]:

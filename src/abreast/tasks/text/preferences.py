@@ -1,6 +1,7 @@
 """Reads pairs of a chosen and a rejected answer: texts or chats, with the prompt apart or within both."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,14 +9,9 @@ from abreast.data import Row, Table
 from abreast.errors import UsageError
 from abreast.options import Settings
 from abreast.tasks.text import rows
-from abreast.tasks.text.chat.conversation import (
-    Conversation,
-    ConversationReader,
-    Message,
-    is_message_list,
-    messages_of,
-)
+from abreast.tasks.text.chat.conversation import Conversation, ConversationReader, Message, holds_messages
 from abreast.tasks.text.chat.encoder import ChatEncoder
+from abreast.tasks.text.chat.message_keys import REASONING_KEYS
 from abreast.tasks.text.completions import Dialogue, encode_completions
 from abreast.tasks.text.rows import EncodingLog
 from abreast.tasks.text.vocabulary import Vocabulary
@@ -60,13 +56,13 @@ class PreferenceReader:
 
     def pairs(self) -> Iterator[tuple[Row, TextPair | list[Conversation]]]:
         for row in self._table:
-            cells = [_unpacked(row.values.get(column)) for column in self._answers]
+            cells = [row.values.get(column) for column in self._answers]
             chosen, rejected = (cell or None for cell in cells)
             if self._log.skips(row, chosen=chosen, rejected=rejected):
                 continue
             if cells[0] == cells[1] and self._log.split != "test":
                 self._log.count("skipped, as chosen and rejected are the same", row)
-            elif self._is_chat(row, cells[0]):
+            elif self._is_chat(row, cells):
                 yield row, self._chats(row)
             else:
                 yield row, self._texts(row)
@@ -77,9 +73,9 @@ class PreferenceReader:
             return encode_completions(self._vocabulary, [pair.prompt] * 2, [pair.chosen, pair.rejected])
         return [self._chat.encode(row, conversation) for conversation in pair]
 
-    def _is_chat(self, row: Row, answer: Any) -> bool:
-        prompt = _unpacked(row.values.get(self._prompt)) if self._prompt else None
-        if _holds_messages(answer) or _holds_messages(prompt):
+    def _is_chat(self, row: Row, answers: list[Any]) -> bool:
+        prompt = row.values.get(self._prompt) if self._prompt else None
+        if any(map(holds_messages, [*answers, prompt])):
             return True
         reader = self._conversations
         has_context = rows.text_of(row, reader.system).strip() or reader.earlier_turns(row)
@@ -93,7 +89,13 @@ class PreferenceReader:
     def _texts(self, row: Row) -> TextPair:
         chosen, rejected = (rows.text_of(row, column) for column in self._answers)
         prompt = rows.prompt_of(row, self._prompt, self._context) if self._prompt else ""
-        prefix = self._settings.source_prefix
+        prefix, reader = self._settings.source_prefix, self._conversations
+        context = [rows.text_of(row, reader.system), *(turn["content"] for turn in reader.earlier_turns(row))]
+        if any(text.strip() not in chosen for text in context):
+            raise UsageError(
+                f"{row.where} has a system prompt or a history, and no prompt to put after it. Give the "
+                "question in a column prompt, or write the answers as whole chats."
+            )
         if prompt and not (chosen.startswith(prompt) and rejected.startswith(prompt)):
             return TextPair(prefix + prompt, chosen, rejected, True)
         # Up to the last white space that they share, so that no word is cut in two.
@@ -101,40 +103,58 @@ class PreferenceReader:
         return TextPair(prefix + shared, chosen[len(shared) :], rejected[len(shared) :], False)
 
     def _chats(self, row: Row) -> list[Conversation]:
-        chosen, rejected = (_messages(row, column, "assistant") for column in self._answers)
-        shared = min(_shared_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
-        prompt = chosen[:shared]
-        if not any(message["role"] == "user" for message in prompt):
-            prompt = self._prompt_messages(row) + prompt
+        chosen, rejected = (self._messages(row, column, "assistant") for column in self._answers)
+        shared = min(_shared_length(_said(chosen), _said(rejected)), len(chosen) - 1, len(rejected) - 1)
+        prompt = self._lacking_prompt(row, chosen, shared) + chosen[:shared]
         if not prompt:
             raise UsageError(
                 f"{row.where}: chosen and rejected begin with no shared question, and the row has no prompt."
             )
         return [self._conversations.read(row, prompt, answer[shared:]) for answer in (chosen, rejected)]
 
-    def _prompt_messages(self, row: Row) -> list[Message]:
+    def _lacking_prompt(self, row: Row, answer: list[Message], shared: int) -> list[Message]:
+        """Return what the row's prompt has before the answers, whose first `shared` messages are the same."""
         if self._prompt is None:
             return []
-        if _holds_messages(_unpacked(row.values.get(self._prompt))):
-            return _messages(row, self._prompt, "user")
-        text = self._settings.source_prefix + rows.prompt_of(row, self._prompt, self._context)
-        return [{"role": "user", "content": text}] if text else []
+        opens_chat = answer[0]["role"] in ("system", "user")
+        if holds_messages(row.values.get(self._prompt)):
+            prompt = self._conversations.messages(row, self._prompt)
+            own, start = _said(prompt), _said(answer[:shared])
+            if any(start[at : at + len(own)] == own for at in range(len(start))):
+                return []
+            for at in range(len(own)):
+                if start[: len(own) - at] == own[at:]:
+                    return prompt[:at]
+            if not opens_chat or answer[0]["role"] == "user" != prompt[-1]["role"]:
+                return prompt
+        else:
+            text = rows.prompt_of(row, self._prompt, self._context)
+            if not opens_chat:
+                content = self._settings.source_prefix + text
+                return [{"role": "user", "content": content}] if content else []
+            # Beside whole chats, a text is a copy of one of their turns, or a transcript of them.
+            copy, turns = _words(text), [_words(message["content"]) for message in answer[:shared]]
+            if not copy or any(copy in turn or (turn and turn in copy) for turn in turns):
+                return []
+        raise UsageError(
+            f"{row.where}: {' and '.join(self._answers)} start a chat of their own, without the prompt in "
+            f"{self._prompt!r}. Start them with the assistant's turn, or remove that column."
+        )
 
-
-def _unpacked(value: Any) -> Any:
-    """A text may begin with a bracket, so only JSON that holds messages counts."""
-    return unpacked if _holds_messages(unpacked := rows.unpacked(value)) else value
-
-
-def _holds_messages(value: Any) -> bool:
-    return isinstance(value, dict) or (is_message_list(value) and bool(value))
-
-
-def _messages(row: Row, column: str, role: str) -> list[Message]:
-    value = _unpacked(row.values.get(column))
-    if not _holds_messages(value):
+    def _messages(self, row: Row, column: str, role: str) -> list[Message]:
+        if holds_messages(row.values.get(column)):
+            return self._conversations.messages(row, column)
         return [{"role": role, "content": rows.text_of(row, column)}]
-    return messages_of(Row({column: [value] if isinstance(value, dict) else value}, row.where), column)
+
+
+def _said(messages: list[Message]) -> list[Any]:
+    """Return what makes turns the same. Their ids and times may differ."""
+    keys = ("role", "content", "tool_calls", *REASONING_KEYS)
+    return [[message.get(key) for key in keys] for message in messages]
+
+
+def _words(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def _shared_length(first: Any, second: Any) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from abreast.data import Table
+from abreast.data.printed import unpacked
 from abreast.data.table import normalize_name
 
 _MOST_ROWS, _MOST_CHARACTERS = 100, 1_000_000
@@ -41,9 +42,10 @@ class RowSample:
         """Whether a column's text is part of the other columns in most rows, as a prompt is of its chat."""
         found = []
         for row in self.rows:
-            if texts := list(texts_in(row.get(name))):
+            if texts := list(texts_in(unpacked(row.get(name)))):
                 start = max(texts, key=len).strip()[:_START_CHARACTERS]
-                found.append(any(start in text for other in others for text in texts_in(row.get(other))))
+                cells = [row.get(other) for other in others]
+                found.append(any(start in text for text in texts_in([*cells, *map(unpacked, cells)])))
         return 2 * sum(found) > len(found)
 
 

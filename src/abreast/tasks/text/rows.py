@@ -1,6 +1,5 @@
 """What every task needs to turn rows into examples: columns, cells and a tally."""
 
-import json
 import math
 import unicodedata
 from collections import Counter
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from abreast.data import Row, Table, find_column
+from abreast.data.printed import unpacked as unpacked
 from abreast.data.table import normalize_name
 from abreast.errors import UsageError
 from abreast.options import Settings
@@ -154,16 +154,6 @@ def context_column(table: Table, settings: Settings, prompt: str) -> str | None:
 def prompt_of(row: Row, column: str, context: str | None) -> str:
     prompt, passage = text_of(row, column), text_of(row, context)
     return f"{prompt}\n\n{passage}" if passage else prompt
-
-
-def unpacked(value: Any) -> Any:
-    """A list that a CSV cell holds as JSON; any other value as it is."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            return value
-    return value
 
 
 def in_batches(items: Iterable[tuple[Any, ...]]) -> Iterator[list[list[Any]]]:

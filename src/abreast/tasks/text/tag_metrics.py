@@ -2,37 +2,77 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-_SPAN_TAG = re.compile(r"([BIESLU])(?:[-_](.+))?")
 _OUTSIDE = "O"
+_NO_ENTITY = re.compile(r"[o0x_-]|out(side)?|other|none|pad|[\[<].*[\]>]", re.IGNORECASE)
+"""The tag outside all entities, and those that some corpora give to padding and special tokens."""
+_FORMS = [
+    re.compile(form, re.IGNORECASE)
+    for form in (r"(?P<role>[BIMELSUW])([-_:.](?P<type>.+))?", r"((?P<type>.+)[-_:.])?(?P<role>[BIMELSUW])")
+]
+_SECOND_TAG = re.compile(r"[|+,;/ ][BIMELSU]-|-[BIMELSU][|+,;/ ]")
+"""In the tag of a word that lies within two entities, such as B-ORG|I-LOC."""
 
 
-def are_span_tags(names: Sequence[str]) -> bool:
-    """Whether the tags are those of BIO, BIOES or BILOU. A few may be others, such as PAD."""
-    matching = [name for name in names if name == _OUTSIDE or _SPAN_TAG.fullmatch(name)]
-    return 2 * len(matching) > len(names) and any(name[0] in "BI" for name in matching)
+class SpanTag(NamedTuple):
+    type: str | None
+    may_continue: bool
+    """Whether it joins an open entity of its type."""
+    stays_open: bool
 
 
-def entities(tags: Sequence[str]) -> set[tuple[str | None, int, int]]:
+Scheme = Mapping[str, SpanTag]
+
+
+def span_scheme(names: Sequence[str]) -> Scheme | None:
+    """Return what each tag of an entity means, or None unless all tags have a plain meaning.
+
+    The letters are those of BIO, IOE, BIOES, BILOU, BMES and BMEWO, before or after the type.
+    """
+    inside = {name for name in names if not _NO_ENTITY.fullmatch(name)}
+    for form in _FORMS:
+        found = {name: match for name in inside if (match := form.fullmatch(name))}
+        roles = {name: match["role"].upper() for name, match in found.items()}
+        if len(found) == len(inside) and {"B", "I"} & {*roles.values()}:
+            if any(map(_SECOND_TAG.search, inside)):
+                return None
+            return {
+                name: SpanTag(found[name]["type"], role in "IMEL", role in "BIM")
+                for name, role in roles.items()
+            }
+    return None
+
+
+def tags_outside_scheme(names: Sequence[str]) -> list[str]:
+    """Return the tags that keep the others, which look like those of entities, from being scored so."""
+    inside = [name for name in names if not _NO_ENTITY.fullmatch(name)]
+    typed = [
+        [name for name in inside if (match := form.fullmatch(name)) and match["type"]] for form in _FORMS
+    ]
+    usual = [name for name in max(typed, key=len) if not _SECOND_TAG.search(name)]
+    return [name for name in inside if name not in usual] if usual and not span_scheme(names) else []
+
+
+def entities(tags: Sequence[str], scheme: Scheme) -> set[tuple[str | None, int, int]]:
     """Return each entity's type, start and end. As in conlleval, an I- that continues nothing begins one."""
     found: list[tuple[str | None, int, int]] = []
     is_open = False
-    for position, tag in enumerate(tags):
-        match = _SPAN_TAG.fullmatch(tag)
-        if match is not None:
-            continues = is_open and match[1] in "IEL" and match[2] == found[-1][0]
+    for position, tag in enumerate(map(scheme.get, tags)):
+        if tag is not None:
+            continues = is_open and tag.may_continue and tag.type == found[-1][0]
             start = found.pop()[1] if continues else position
-            found.append((match[2], start, position + 1))
-        is_open = match is not None and match[1] in "BI"
+            found.append((tag.type, start, position + 1))
+        is_open = tag is not None and tag.stays_open
     return set(found)
 
 
-def tag_scores(sentences: Sequence[Sequence[tuple[str, str]]], *, by_entity: bool) -> dict[str, float]:
+def tag_scores(sentences: Sequence[Sequence[tuple[str, str]]], scheme: Scheme | None) -> dict[str, float]:
     """Score sentences, each of which has a guess and the truth for every word. Accuracy is over words."""
     pairs = [pair for sentence in sentences for pair in sentence]
-    if by_entity:
-        sets = [[entities([pair[side] for pair in sentence]) for side in (0, 1)] for sentence in sentences]
+    if scheme:
+        sets = [[entities(side, scheme) for side in zip(*sentence, strict=True)] for sentence in sentences]
         counts = [(len(guessed & true), len(guessed), len(true)) for guessed, true in sets]
         scores = _scores(*map(sum, zip(*counts, strict=True)))
     else:

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from abreast.data import Row, Table
+from abreast.data.printed import why_unreadable
 from abreast.data.table import normalize_name, quote_list
 from abreast.errors import UsageError
 from abreast.options import Settings
@@ -13,6 +14,8 @@ from abreast.tasks.text.label_lists import is_blank, list_in, single_values
 WORD_COLUMNS = ("tokens", "words")
 TAG_COLUMNS = ("ner_tags", "tags", "labels")
 TAG_COLUMN = re.compile(r"(.*_)?(tags?|labels?)|ner|pos|upos|xpos|slots")
+_MEANT_AS_LIST = re.compile(r"""\[(['"]\S|[-\d\s]+\s\.\.\.\s[-\d\s]+\]$|([^\s,]+,\s*)+[^\s,]+\]$)""")
+"""Split at its spaces, such a text would give words and tags with brackets, quotes and commas."""
 WRITE_AS_WORDS = (
     'Write each sentence as a row with one tag for each word: {"tokens": ["Ann", "left"], '
     '"ner_tags": ["B-PER", "O"]}.'
@@ -49,7 +52,11 @@ def items_in(value: Any) -> list[Any]:
 def items_of(row: Row, column: str | None) -> list[Any]:
     if column is None:
         return []
-    return single_values(row, column, items_in(row.values.get(column)), WRITE_AS_WORDS)
+    value = row.values.get(column)
+    items = list_in(value)
+    if items is None and isinstance(value, str) and _MEANT_AS_LIST.match(value.strip()):
+        raise UsageError(f"{row.where}: {column} must be a list.{why_unreadable(value)}")
+    return single_values(row, column, items_in(value) if items is None else items, WRITE_AS_WORDS)
 
 
 def words_of(row: Row, column: str) -> list[str]:

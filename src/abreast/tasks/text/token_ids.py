@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from abreast.data import Row, Table
+from abreast.data.printed import unpacked, why_unreadable
 from abreast.errors import UsageError
 from abreast.options import Settings
-from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields, named_column, unpacked
+from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields, named_column
 from abreast.tasks.text.vocabulary import Vocabulary
 
 TARGET_MASKS = ("completion_mask", "assistant_masks")
@@ -19,7 +20,9 @@ def holds_ids(table: Table, settings: Settings) -> bool:
 def id_list(row: Row, column: str, limit: int, *, ignorable: bool = False) -> list[int]:
     ids = unpacked(row.values.get(column))
     if not isinstance(ids, list) or not all(type(value) in (int, bool) for value in ids):
-        raise UsageError(f"{row.where}: {column} must be a list of whole numbers, such as [5, 17, 2].")
+        raise UsageError(
+            f"{row.where}: {column} must be a list of whole numbers, such as [5, 17, 2].{why_unreadable(ids)}"
+        )
     for value in ids:
         if not 0 <= value < limit and not (ignorable and value == IGNORED):
             raise UsageError(

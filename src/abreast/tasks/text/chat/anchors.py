@@ -8,7 +8,8 @@ import functools
 import re
 from collections.abc import Iterator
 
-from abreast.tasks.text.chat.conversation import REASONING_KEYS, Conversation, Message
+from abreast.tasks.text.chat.conversation import Conversation, Message
+from abreast.tasks.text.chat.message_keys import REASONING_KEYS
 from abreast.tasks.text.chat.template import ChatTemplate, TemplateRefusal
 
 # Digits and underscores come through trimming, JSON escapes and changes of case as they are.

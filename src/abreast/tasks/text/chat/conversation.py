@@ -1,16 +1,20 @@
 """Reads a row's conversation, in any of its usual forms, into the form that chat templates take."""
 
+import functools
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from abreast.data import Row, Table
+from abreast.data.printed import parse_printed, unpacked, why_unreadable
 from abreast.errors import UsageError
-from abreast.tasks.text.rows import named_column, text_of, unpacked
+from abreast.tasks.text.chat.message_keys import is_trained, require_known_keys
+from abreast.tasks.text.chat.nulls import FilledNulls, without_nulls
+from abreast.tasks.text.rows import named_column, text_of
 
 Message = dict[str, Any]
 
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(
@@ -21,6 +25,8 @@ _ROLES = {
 }
 _CALLING_ROLES = ("function_call", "tool_call")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_CALL_KEYS = ("function", "arguments", "parameters")
+_PRINTED_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*['"](.*?['"])??(role|from)['"]\s*:""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,16 @@ class ConversationReader:
         self.history = named_column(table, "history")
         self._tools = named_column(table, "tools")
         self._template_arguments = named_column(table, "chat_template_kwargs")
+        self._table = table
+        self._nulls: dict[str, FilledNulls] = {}
+
+    def messages(self, row: Row, column: str) -> list[Message]:
+        """Return the messages in a cell, as they were first written."""
+        where, nulls = f"{row.where}: {column}", self._nulls
+        if column not in nulls:
+            nulls[column] = FilledNulls(self._table, column)
+        tools = functools.partial(self._tools_of, row, is_sharegpt=False)
+        return _messages(nulls[column].removed_from(_message_list(row, column), tools, where), where)
 
     def read(
         self, row: Row, messages: list[Message], completion: list[Message] | None = None
@@ -83,8 +99,8 @@ class ConversationReader:
         history = _json_cell(row, self.history)
         if not history:
             return []
-        if is_message_list(history):
-            return _messages(history, f"{row.where}: {self.history}")
+        if self.history and is_message_list(history):
+            return self.messages(row, self.history)
         if not isinstance(history, list) or not all(map(_is_pair_of_texts, history)):
             raise UsageError(
                 f'{row.where}: {self.history} must be a list of pairs like [["Hi", "Hello"]], or of messages.'
@@ -104,8 +120,8 @@ class ConversationReader:
         if not all(isinstance(tool, dict) for tool in tools):
             raise UsageError(f"{where} must be a list of JSON schemas, one for each tool.")
         # A schema has a use for null only as a default. Any other shows that Arrow has filled in keys.
-        if _without_nulls(tools, kept=("default",)) != tools:
-            tools = _without_nulls(tools)
+        if without_nulls(tools, kept=("default",)) != tools:
+            tools = without_nulls(tools)
         if is_sharegpt:
             tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
         return tools
@@ -115,18 +131,35 @@ def is_message_list(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(message, dict) for message in value)
 
 
+def holds_messages(value: Any) -> bool:
+    """Whether a cell holds a message or a list of them. A text does if it starts as one, even if broken."""
+    if isinstance(value, str):
+        return _PRINTED_MESSAGE.match(value) is not None and _opens_with_message(unpacked(value))
+    return isinstance(value, dict) or (is_message_list(value) and bool(value))
+
+
+def _opens_with_message(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) else value
+    if isinstance(first, dict):  # an answer may be an object that only has one of these keys
+        return bool(first.keys() & {"role", "from"} and first.keys() & {"content", "value", "tool_calls"})
+    return value.lstrip().startswith("[") and re.search(r"""['"](content|value)['"]\s*:""", value) is not None
+
+
 def messages_of(row: Row, column: str) -> list[Message]:
-    messages = unpacked(row.values.get(column))
-    if not is_message_list(messages):
-        raise UsageError(f'{row.where}: {column} must be a list like [{{"role": "user", "content": "Hi"}}].')
-    return _messages(messages, f"{row.where}: {column}")
+    return _messages(_message_list(row, column), f"{row.where}: {column}")
+
+
+def _message_list(row: Row, column: str) -> list[Message]:
+    cell = unpacked(row.values.get(column))
+    if not is_message_list(messages := [cell] if isinstance(cell, dict) else cell):
+        raise UsageError(
+            f'{row.where}: {column} must be a list like [{{"role": "user", "content": "Hi"}}].'
+            f"{why_unreadable(cell)}"
+        )
+    return messages
 
 
 def _messages(given: list[Message], where: str) -> list[Message]:
-    # Arrow gives each object the keys of all others, filled with null. Where the messages' keys differ, that
-    # has not happened, and a null among a call's arguments is meant.
-    if all(message.keys() == given[0].keys() for message in given):
-        given = _without_nulls(given)
     return [_message(message, f"{where}, message {number}") for number, message in enumerate(given, 1)]
 
 
@@ -144,10 +177,8 @@ def _message(given: Message, where: str) -> Message:
         message["tool_calls"] = [_tool_call(call, where) for call in listed]
     elif content is None:
         raise UsageError(f"{where} needs a role, and a text as its content.")
-    if message.get("weight", 1) not in (0, 1):
-        raise UsageError(
-            f"{where} has the weight {message['weight']!r}. Give 1 to train on a turn, or 0 to leave it out."
-        )
+    if not is_trained(message, role, where):
+        message["weight"] = 0
     return message | {"role": role, "content": _text("" if content is None else content, role, where)}
 
 
@@ -158,6 +189,8 @@ def _text(content: Any, role: str, where: str) -> str:
     if has_parts and all(
         part["type"] in _TEXT_PARTS and isinstance(part.get("text"), str) for part in content
     ):
+        for part in content:
+            require_known_keys(part, ["text"], f"{where}: a part of its content")
         return "".join(part["text"] for part in content)
     if has_parts:
         kind = next(
@@ -179,6 +212,7 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UsageError(f'{where}: a tool call must be like {{"name": "weather", "arguments": {{...}}}}.')
+    require_known_keys(call, _CALL_KEYS, f"{where}: a tool call")
     arguments = function.get("arguments", function.get("parameters"))
     return {"type": "function", **call, "function": {**function, "arguments": arguments or {}}}
 
@@ -198,12 +232,6 @@ def _parsed(value: Any, where: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value)
-    except (ValueError, RecursionError) as error:
+        return parse_printed(value)
+    except ValueError as error:
         raise UsageError(f"{where} is text, but not JSON ({error}). Correct it, or remove it.") from error
-
-
-def _without_nulls(value: Any, kept: tuple[str, ...] = ()) -> Any:
-    if isinstance(value, dict):
-        return {k: _without_nulls(item, kept) for k, item in value.items() if item is not None or k in kept}
-    return [_without_nulls(item, kept) for item in value] if isinstance(value, list) else value

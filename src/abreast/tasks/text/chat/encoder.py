@@ -10,6 +10,7 @@ from abreast.errors import UsageError
 from abreast.tasks.text.chat import anchors
 from abreast.tasks.text.chat.anchors import AnchoredText
 from abreast.tasks.text.chat.conversation import Conversation, Message
+from abreast.tasks.text.chat.message_keys import unknown_keys
 from abreast.tasks.text.chat.template import ANSWER, CONTROL_TOKEN, QUESTION, ChatTemplate, TemplateRefusal
 from abreast.tasks.text.chat.turns import TurnFormat, Turns
 from abreast.tasks.text.completions import Dialogue
@@ -23,6 +24,7 @@ class ChatEncoder:
         self._vocabulary, self._log, self._with_prompts = vocabulary, log, with_prompts
         self._tokenizer = vocabulary.tokenizer
         self._template = ChatTemplate(self._tokenizer)
+        self._keys_of_template: set[str] = set()
 
     def encode(self, row: Row, conversation: Conversation) -> Dialogue:
         if not self._tokenizer.chat_template:
@@ -50,6 +52,7 @@ class ChatEncoder:
         rendered = AnchoredText(self._template, conversation)
         turns = Turns(rendered, self._format)
         self._check_nothing_is_dropped(row, rendered, turns)
+        self._check_keys(conversation)
         has_markers = self._template.has_generation_markers(conversation) and self._markers_fit_the_turn
         if has_markers and targets == conversation.answers and not conversation.first_target:
             ids, wanted = self._marked(conversation)
@@ -74,8 +77,9 @@ class ChatEncoder:
         return Dialogue(ids, labels, prompt_ids, answer, self._stop_ids(row, labels))
 
     def _prepared(self, messages: list[Message]) -> list[Message]:
-        """Fit tool calls to the template, take off a BOS or EOS that it would double, and cut long texts."""
-        messages = [dict(self._template.with_fitting_arguments(message)) for message in messages]
+        """Fit calls and reasoning to the template, take off a BOS or EOS that it doubles, cut long texts."""
+        template = self._template
+        messages = [template.with_fitting_reasoning(template.with_fitting_arguments(m)) for m in messages]
         bos, eos = self._tokenizer.bos_token, self._tokenizer.eos_token
         if bos and messages[0]["content"].startswith(bos) and self._writes_bos:
             messages[0]["content"] = messages[0]["content"].removeprefix(bos)
@@ -110,6 +114,18 @@ class ChatEncoder:
             conversation.messages, conversation, tools=None
         ):
             raise _dropped("the column tools")
+
+    def _check_keys(self, conversation: Conversation) -> None:
+        """Refuse a key of a message that is not known, unless the template's text depends on it."""
+        for number, message in enumerate(conversation.messages, 1):
+            for key in unknown_keys(message):
+                if key not in self._keys_of_template and not self._template.reads(key, conversation):
+                    raise TemplateRefusal(
+                        f"message {number} has the key {key!r}, which neither abreast nor the chat template "
+                        'reads. To leave a turn out of the loss, give it "weight": 0. If the key does not '
+                        'matter to training, remove it, or move it into an object "metadata".'
+                    )
+                self._keys_of_template.add(key)
 
     def _marked(self, conversation: Conversation) -> tuple[list[int], list[bool]]:
         options = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}

@@ -9,11 +9,13 @@ import jinja2
 
 from abreast.errors import UsageError
 from abreast.tasks.text.chat.conversation import Conversation, Message
+from abreast.tasks.text.chat.message_keys import REASONING_KEYS
 
 CONTROL_TOKEN = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]{3,}\]")
 """How templates spell their special tokens, such as <|im_end|> and [/INST]."""
 QUESTION: Message = {"role": "user", "content": "A question of the probe."}
 ANSWER: Message = {"role": "assistant", "content": "An answer of the probe."}
+_THOUGHT = "A thought of the probe."
 _ARGUMENTS = {"key": "A value of the probe."}
 
 
@@ -38,6 +40,17 @@ class ChatTemplate:
         source = self.tokenizer.get_chat_template(tools=conversation.tools)
         return re.search(r"{%[-+]?\s*generation\s*[-+]?%}", source) is not None
 
+    def reads(self, key: str, conversation: Conversation) -> bool:
+        """Whether the text changes if the messages lose this key, or get another value for it."""
+        messages = conversation.messages
+        lacking = [{name: value for name, value in each.items() if name != key} for each in messages]
+        changed = [each | {key: not each[key]} if key in each else each for each in messages]
+        text = self.render(messages, conversation)
+        try:
+            return any(self.render(other, conversation) != text for other in (lacking, changed))
+        except TemplateRefusal:
+            return True
+
     def with_fitting_arguments(self, message: Message) -> Message:
         """Give the arguments of a message's tool calls as an object or as JSON, as the template needs."""
         if "tool_calls" not in message:
@@ -49,6 +62,17 @@ class ChatTemplate:
             outer = fitting if "arguments" in call else {}
             calls.append(call | outer | {"function": function | fitting})
         return message | {"tool_calls": calls}
+
+    def with_fitting_reasoning(self, message: Message) -> Message:
+        """Return a copy of the message that has its reasoning under a key which the template reads."""
+        given = [key for key in REASONING_KEYS if message.get(key)]
+        if not given or not self._reasoning_keys or set(given) & set(self._reasoning_keys):
+            return dict(message)
+        return message | {self._reasoning_keys[0]: message[given[0]]}
+
+    @functools.cached_property
+    def _reasoning_keys(self) -> list[str]:
+        return [key for key in REASONING_KEYS if _THOUGHT in self.probe([QUESTION, ANSWER | {key: _THOUGHT}])]
 
     def _fitting(self, arguments: Any) -> Any:
         takes_objects, takes_text = self._argument_forms
