@@ -256,7 +256,7 @@ def test_a_saved_model_keeps_its_target_language(
     task, stores, _ = prepare(model_type, rows, tokenizer, config, source_lang=source, target_lang=target)
     task = pickle.loads(pickle.dumps(task))  # as a worker gets it
     model = transformers.AutoModelForSeq2SeqLM.from_config(config)
-    task.prepare_model(SimpleNamespace(model=model, kind=SimpleNamespace(attention_slowness=1)))
+    task.prepare_model(SimpleNamespace(model=model, kind=SimpleNamespace(attention_slowness=1, is_gpu=False)))
     model.save_pretrained(tmp_path)
     task.tokenizer.save_pretrained(tmp_path)
 
