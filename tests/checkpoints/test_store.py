@@ -14,7 +14,9 @@ def shelf_with(folder, routine, for_safety=()):
     store = CheckpointStore(folder)
     for step in [*routine, *for_safety]:
         store.staging_folder(step).mkdir()
-        (file := store.staging_folder(step) / "a.safetensors").write_bytes(b"tensors")
+        (file := store.staging_folder(step) / "shard-00001-model-00001-of-00001.safetensors").write_bytes(
+            b"tensors"
+        )
         assert step not in store.steps()
         store.commit(Manifest(step, step in routine, {file.name: describe(file)}, {"loss": 1.5}))
     return store

@@ -11,9 +11,12 @@ def _client_of_this_server(aws, monkeypatch):
     monkeypatch.setattr("abreast.checkpoints.s3._client", lambda: aws.client("s3"))
 
 
+SHARD = "shard-00001-model-00001-of-00001.safetensors"
+
+
 def save(store, step, completes=True):
     store.staging_folder(step).mkdir(parents=True)
-    (file := store.staging_folder(step) / "shard-1.safetensors").write_bytes(b"tensors")
+    (file := store.staging_folder(step) / SHARD).write_bytes(b"tensors")
     manifest = Manifest(step, True, {file.name: describe(file)}, {})
     store.upload_files(step, [file])
     if completes:
@@ -25,7 +28,7 @@ def test_another_host_gets_whole_checkpoints_only_and_pruning_keeps_to_the_run(a
     writer, reader = (open_store("s3://runs/one/", tmp_path / host) for host in ("first", "second"))
     for step in (1, 2, 10, 11):
         save(writer, step, completes=step != 11)
-    aws.put("s3://runs/one/step-10/shard-1.safetensors", b"changed")
+    aws.put(f"s3://runs/one/step-10/{SHARD}", b"changed")
 
     assert reader.steps() == [11, 10, 2, 1]
     for step, damage in [(11, "no manifest"), (10, "checksum")]:
@@ -35,7 +38,7 @@ def test_another_host_gets_whole_checkpoints_only_and_pruning_keeps_to_the_run(a
 
     reader.clean_up(after_step=2)
     reader.prune(1, None)
-    kept = ["one-more/step-1/manifest.json", "one/step-2/manifest.json", "one/step-2/shard-1.safetensors"]
+    kept = ["one-more/step-1/manifest.json", "one/step-2/manifest.json", f"one/step-2/{SHARD}"]
     assert sorted(aws.objects()) == [f"s3://runs/{key}" for key in kept]
 
 

@@ -1,6 +1,7 @@
 """Writes and reads checkpoints with torch's Distributed Checkpoint, as safetensors and JSON only."""
 
 import shutil
+import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -11,7 +12,7 @@ import torch
 
 from abreast.checkpoints.disks import NodeDisks
 from abreast.checkpoints.history import Entry, HistoryParts, Part
-from abreast.checkpoints.manifest import DamagedCheckpointError, Manifest, describe
+from abreast.checkpoints.manifest import TENSOR_FILES, DamagedCheckpointError, Manifest, describe
 from abreast.checkpoints.store import CheckpointStore
 from abreast.cluster.ranks import Ranks, new_cpu_group
 from abreast.files import explained_writes
@@ -26,7 +27,11 @@ def read_tensors(folder: Path, tensors: Tensors) -> None:
     """Load `tensors` in place, whether full or sharded, and however they were sharded when saved."""
     from torch.distributed import checkpoint
 
-    checkpoint.load(tensors, storage_reader=checkpoint.HuggingFaceStorageReader(str(folder)), no_dist=True)
+    # The reader takes every safetensors file of a folder, and the user may have put others in this one.
+    with tempfile.TemporaryDirectory(prefix="abreast-") as own:
+        for file in folder.glob(TENSOR_FILES):
+            Path(own, file.name).symlink_to(file.absolute())
+        checkpoint.load(tensors, storage_reader=checkpoint.HuggingFaceStorageReader(own), no_dist=True)
 
 
 class CheckpointIO:

@@ -6,11 +6,13 @@ A lock names its owner. The nodes of a job have one owner, so those that share a
 import errno
 import fcntl
 import os
+import re
 import socket
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -26,6 +28,7 @@ _INTERPRETER = uuid.uuid4().hex
 # Some mounts have no locks. There filelock would refuse the run, or leave a lock that outlives a kill.
 _LOCKS_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _TRIES = 20
+_LOCK_CONTENT = re.compile(rb"(\S* process [0-9]+ on .*)?")
 
 
 def new_owner() -> str:
@@ -78,8 +81,25 @@ def locked_folder(folder: Path, owner: str) -> Iterator[None]:
         yield
 
 
+def _lock_file(folder: Path) -> Path:
+    """Return `.lock`, or the next name if that is a link or holds something else than a lock of ours."""
+    paths = (folder / (f"{LOCK}-{number}" if number else LOCK) for number in count())
+    return next(filter(_is_free_for_a_lock, paths))
+
+
+def _is_free_for_a_lock(path: Path) -> bool:
+    try:
+        status = path.lstat()
+        if not stat.S_ISREG(status.st_mode) or (status.st_nlink > 1 and not status.st_size):
+            return False
+        with path.open("rb") as file:
+            return bool(_LOCK_CONTENT.fullmatch(file.read(1024)))
+    except FileNotFoundError:
+        return True
+
+
 def _acquire(folder: Path, owner: str, held: ExitStack) -> None:
-    path = (folder / LOCK).absolute()
+    path = _lock_file(folder.absolute())
     for tries_left in reversed(range(_TRIES)):
         try:
             folder.mkdir(parents=True, exist_ok=True)

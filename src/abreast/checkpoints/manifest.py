@@ -10,7 +10,7 @@ from abreast.errors import JobError, UsageError
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-TENSOR_FILES = "*.safetensors"
+TENSOR_FILES = "shard-*-model-*-of-*.safetensors"
 
 
 class DamagedCheckpointError(JobError):

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from abreast.checkpoints.locks import LOCK
-from abreast.checkpoints.manifest import MANIFEST, Manifest
+from abreast.checkpoints.manifest import MANIFEST, TENSOR_FILES, Manifest
 from abreast.checkpoints.s3_lease import Lease
-from abreast.checkpoints.store import SHARED_HISTORY, CheckpointStore
+from abreast.checkpoints.store import SHARED_HISTORY, VACATED, CheckpointStore
 from abreast.errors import JobError, UsageError
 from abreast.files import explained_writes, remove
 
@@ -98,7 +98,7 @@ class S3CheckpointStore(CheckpointStore):
         stored = self._stored_keys(step)
         with explained_writes(folder), self._s3_client() as s3:
             folder.mkdir(parents=True, exist_ok=True)
-            for stale in folder.glob("*.safetensors"):
+            for stale in folder.glob(TENSOR_FILES):
                 if stale.name not in manifest.files:
                     remove(stale)
             for name in manifest.files:
@@ -108,7 +108,7 @@ class S3CheckpointStore(CheckpointStore):
         return manifest
 
     def file_names(self, step: int) -> list[str]:
-        return [key.rpartition("/")[2] for key in self._stored_keys(step)]
+        return [key.removeprefix(self._key(f"step-{step}", "")) for key in self._stored_keys(step)]
 
     def upload_files(self, step: int, files: Iterable[Path]) -> None:
         self._require_lease()
@@ -143,12 +143,16 @@ class S3CheckpointStore(CheckpointStore):
                     s3.delete_object(Bucket=self._bucket, Key=entry["Key"])
 
     def delete(self, step: int) -> None:
-        self._manifests.pop(step, None)
-        keys = sorted(self._stored_keys(step), key=lambda key: not key.endswith(MANIFEST))
+        names = self.file_names(step)
+        own = self._own_names(names)
         with self._s3_client() as s3:
-            for key in keys:
-                s3.delete_object(Bucket=self._bucket, Key=key)
-        remove(self.folder(step))
+            if set(names).difference(own, [VACATED]):
+                s3.put_object(Bucket=self._bucket, Key=self._key(f"step-{step}", VACATED), Body=b"")
+            elif VACATED in names:
+                own.append(VACATED)
+            for name in own:
+                s3.delete_object(Bucket=self._bucket, Key=self._key(f"step-{step}", name))
+        super().delete(step)
 
     def clean_up(self, after_step: int) -> None:
         self._require_lease()

@@ -12,11 +12,15 @@ from abreast.checkpoints.locks import locked_folder
 from abreast.checkpoints.manifest import MANIFEST, DamagedCheckpointError, Manifest
 from abreast.errors import UsageError
 from abreast.files import PARTIAL, flush, remove, write_whole
+from abreast.ownership.names import CHECKPOINT_PART
 
 STEP_NAME = re.compile(r"step-(0|[1-9][0-9]*)")
 SHARED_HISTORY = "history"
 """The folder, beside the checkpoints, in which a store on S3 keeps the parts of their histories."""
+VACATED = ".abreast-vacated"
+"""Marks a checkpoint's folder that may outlast the checkpoint, because the user has put files in it."""
 _NEWEST_TO_KEEP = 2
+_LEFTOVER = re.compile(rf"\.(step-[0-9]+|[0-9a-f]{{32}}-[0-9]+){re.escape(PARTIAL)}")
 
 
 class _Known(NamedTuple):
@@ -44,13 +48,20 @@ class CheckpointStore:
         return self.root / f"step-{step}"
 
     def staging_folder(self, step: int) -> Path:
-        """Return the hidden folder that a checkpoint is in while it is being written or deleted."""
+        """Return the hidden folder that a checkpoint is in while it is being written."""
         return self.root / f".step-{step}{PARTIAL}"
 
     def steps(self) -> list[int]:
         """Return the steps that have a checkpoint, the newest first."""
+        return [step for step in self._numbers() if step in self._manifests or not self._is_vacated(step)]
+
+    def _numbers(self) -> list[int]:
         names = map(STEP_NAME.fullmatch, self._entry_names())
         return sorted((int(name[1]) for name in names if name), reverse=True)
+
+    def _is_vacated(self, step: int) -> bool:
+        names = self.file_names(step)
+        return VACATED in names and MANIFEST not in names
 
     def _entry_names(self) -> list[str]:
         return [path.name for path in self.root.glob("step-*")]
@@ -71,12 +82,26 @@ class CheckpointStore:
 
     def require_abreast_checkpoint(self, step: int) -> None:
         """Refuse another program's folder, which would otherwise be deleted as a damaged checkpoint."""
-        names = self.file_names(step)
-        if names and not any(name == MANIFEST or name.startswith("shard-") for name in names):
+        if not self._is_ours(step):
             raise UsageError(
                 f"{self.where(step)} is not a checkpoint of abreast's. Move it, "
                 "or choose another place for this run."
             )
+
+    def _is_ours(self, step: int) -> bool:
+        names = self.file_names(step)
+        if not names or VACATED in names or any(map(CHECKPOINT_PART.fullmatch, names)):
+            return True
+        try:
+            return bool(self.manifest(step))
+        except DamagedCheckpointError:
+            return False
+
+    @staticmethod
+    def _own_names(names: Iterable[str]) -> list[str]:
+        """Return those of a folder's `names` that are the checkpoint's, the manifest first."""
+        own = [name for name in names if name == MANIFEST or CHECKPOINT_PART.fullmatch(name)]
+        return sorted(own, key=lambda name: name != MANIFEST)
 
     def upload_files(self, step: int, files: Iterable[Path]) -> None:
         """Upload the files that this rank wrote in the staging folder. A local store has nothing to do."""
@@ -103,28 +128,50 @@ class CheckpointStore:
         """Write the manifest and make the checkpoint visible. One rank on each disk calls this last."""
         staging_folder = self.staging_folder(manifest.step)
         write_whole(staging_folder / MANIFEST, manifest.text())
-        remove(self.folder(manifest.step))
-        staging_folder.rename(self.folder(manifest.step))
+        folder = self.folder(manifest.step)
+        self._delete_from_disk(manifest.step)
+        if folder.exists():
+            for file in sorted(staging_folder.iterdir(), key=lambda file: file.name == MANIFEST):
+                file.replace(folder / file.name)
+            flush(folder)
+            staging_folder.rmdir()
+        else:
+            staging_folder.rename(folder)
         flush(self.root)
         self._remember(manifest)
 
     def delete(self, step: int) -> None:
         self._manifests.pop(step, None)
-        if self.folder(step).exists():
-            remove(self.staging_folder(step))
-            self.folder(step).rename(self.staging_folder(step))
-            remove(self.staging_folder(step))
+        self._delete_from_disk(step)
+
+    def _delete_from_disk(self, step: int) -> None:
+        """Delete the checkpoint's own files, and its folder unless that holds others."""
+        folder = self.folder(step)
+        if folder.is_symlink():
+            folder.unlink()
+        if not folder.exists():
+            return
+        if not (folder / VACATED).exists():
+            (folder / VACATED).touch()  # so that what a kill leaves is not taken for a damaged checkpoint
+        for name in self._own_names(os.listdir(folder)):
+            (folder / name).unlink()
+        if os.listdir(folder) == [VACATED]:
+            remove(folder)
 
     def clean_up(self, after_step: int) -> None:
         """Delete the partial files that a kill left, and all checkpoints later than `after_step`."""
+        steps = self.steps()
+        for step in steps:
+            self.require_abreast_checkpoint(step)
         for leftover in self.root.glob(f".*{PARTIAL}"):
-            remove(leftover)
-        for step in reversed(self.steps()):  # the newest goes last, so that a kill here cannot rewind a run
-            if step > after_step:
+            if _LEFTOVER.fullmatch(leftover.name):
+                remove(leftover)
+        for step in reversed(self._numbers()):  # the newest goes last, so a kill here cannot rewind a run
+            if step > after_step or step not in steps:
                 self.delete(step)
 
     def prune(self, limit: int | None, best: int | None) -> None:
-        steps = self.steps()
+        steps = [step for step in self.steps() if step in self._manifests or self._is_ours(step)]
         kept = [
             step for place, step in enumerate(steps) if place < _NEWEST_TO_KEEP or self._known(step).routine
         ]

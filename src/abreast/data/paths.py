@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from abreast.data.table import Table, quote_list
 from abreast.errors import UsageError
+from abreast.ownership.outputs import without_outputs
 
 _Name = TypeVar("_Name", Path, str)
 
@@ -66,13 +67,13 @@ def find_files(source: str | os.PathLike[str], option: str) -> list[Path]:
     if os.path.exists(text):
         raise UsageError(f"{option}: {text} is a pipe or a device, but is read more than once. Give a file.")
     if files := natural_sort(map(Path, filter(os.path.isfile, glob.glob(text, recursive=True)))):
-        return files
+        return without_outputs(files)
     problem = "no file matches" if glob.escape(text) != text else "there is no file or folder"
     raise UsageError(f"{option}: {problem} {text!r}.{_suggest_path(Path(text))}")
 
 
 def data_files_in(folder: Path) -> list[Path]:
-    return [file for file in _walk(folder) if format_of(file)]
+    return without_outputs(file for file in _walk(folder) if format_of(file))
 
 
 def is_data_file(path: Path) -> bool:
@@ -84,7 +85,8 @@ def is_data_file(path: Path) -> bool:
 def note_unread_files(table: Table, paths: Iterable[Any], read: Collection[Path]) -> None:
     """Add a notice that names the files of unknown format in those of `paths` that are folders."""
     folders = [Path(folder) for folder in map(os.path.expanduser, paths) if os.path.isdir(folder)]
-    unknown = [file for folder in folders for file in _walk(folder) if not format_of(file)]
+    files = without_outputs(file for folder in folders for file in _walk(folder))
+    unknown = [file for file in files if not format_of(file)]
     if unread := [str(file) for file in natural_sort(set(unknown).difference(read))]:
         table.note(f"did not read {quote_list(unread, 5)}: the suffix is not of CSV, JSON, Parquet or text.")
 

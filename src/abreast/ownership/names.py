@@ -27,11 +27,15 @@ MODEL_FILES = (
 )
 """The files that shape what a folder loads as, by being there."""
 MERGED_FILES = tuple(f"merged/{pattern}" for pattern in MODEL_FILES)
-RUN_FILES = ("run.json", "metrics.jsonl", "summary.json", "predictions.jsonl", "report.html", "failure.json")
+FAILURE = "failure.json"
 RANK_LOG = re.compile(r"logs/rank-[0-9]+\.log")
 CHECKPOINT_PART = re.compile(
     r"shard-[0-9]{5}-model-[0-9]{5}-of-[0-9]{5}\.safetensors|history-[0-9]+-\w{16}\.json"
 )
+
+
+def rank_logs(ranks: int) -> list[str]:
+    return [f"logs/rank-{rank}.log" for rank in range(ranks)]
 
 
 def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:

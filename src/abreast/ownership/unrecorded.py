@@ -24,8 +24,6 @@ def recognize(folder: Path) -> dict[str, Found]:
     found = {}
     if _start_of(folder / "predictions.jsonl") == _PREDICTIONS_START:
         found["predictions.jsonl"] = Found("request", is_model=False)
-    if {"headline", "cause"} <= read_object(folder / "failure.json").keys():
-        others.append("failure.json")
     if {"format_version", "run"} <= (record := read_object(folder / "run.json")).keys():
         found |= dict.fromkeys(_model_of_run(folder, summary), Found("run", is_model=True))
         others += ["run.json", "metrics.jsonl", "summary.json", "report.html", "reference/*-*.npy"]
@@ -43,6 +41,11 @@ def recognize(folder: Path) -> dict[str, Found]:
     elif "identity" in read_object(folder / "trained_with.json"):
         found |= dict.fromkeys(_present(folder, MODEL_FILES), Found("request", is_model=True))
     return found | dict.fromkeys(_present(folder, others), Found("run", is_model=False))
+
+
+def is_failure_record(file: Path) -> bool:
+    """No ledger has this file, since the nodes of a failing job write it all at once."""
+    return not file.is_symlink() and {"headline", "cause"} <= read_object(file).keys()
 
 
 def _is_checkpoint_of_trainer(folder: Path) -> bool:
@@ -89,6 +92,6 @@ def read_object(file: Path) -> dict[str, Any]:
     """Return a file's JSON object, or an empty dict if the file is missing or holds something else."""
     try:
         content = json.loads(file.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError, ValueError):
         return {}
     return content if isinstance(content, dict) else {}

@@ -13,12 +13,14 @@ from abreast.errors import JobError, UsageError
 from abreast.launcher import Interrupted, Launch, Nodes, explained, join_job, run_workers
 from abreast.launcher.workers.standby import standby_bytes
 from abreast.options import Settings
+from abreast.ownership.ledger import Ledger
 from abreast.planner.hardware import Hardware, find_hardware
 from abreast.reporting.terminal import Terminal
 from abreast.run.agreement import common_hardware, require_same_inference
 from abreast.run.inference_job import prepare_inference
 from abreast.run.objects import NO_OBJECTS, UserObjects, stored_objects
 from abreast.run.request import resolve_given, resolve_request
+from abreast.run.room import require_inputs_elsewhere
 from abreast.run.train import python_errors
 from abreast.tasks.text.rows import Split
 from abreast.training.inference import InferenceJob, Inferred, infer_on_this_rank
@@ -46,7 +48,7 @@ def run_inference(
         if folder and nodes.rank == 0:  # no other node writes there
             require_writable(folder.path, "output_dir")
             stack.enter_context(locked_folder(folder.path, new_owner()))
-            _require_room_for_predictions(folder, given.overwrite_output_dir)
+            _require_room_for_predictions(folder, given)
         request = resolve_request(layers, given, splits)
         terminal.notices(request.notices)
         settings = request.settings.model_copy(update={name: getattr(placed, name) for name in _PLACE})
@@ -65,8 +67,8 @@ def run_inference(
         if folder and not result.rows and nodes.rank == 0:
             terminal.notice(f"{job.task.name} has nothing to predict here: the test data is only scored.")
         elif folder and nodes.rank == 0:
-            write_predictions(folder.predictions, result.rows)
-            terminal.line("done", f"The predictions are in {folder.predictions}", "bold green")
+            file = write_predictions(folder.predictions, result.rows, "request")
+            terminal.line("done", f"The predictions are in {file}", "bold green")
     return replace(result, notices=request.notices + notices)
 
 
@@ -75,14 +77,21 @@ def infer_with_objects(layers: Sequence[Any], split: Split | None, **others: Any
         return run_inference(layers, split, objects)
 
 
-def _require_room_for_predictions(folder: RunFolder, overwrite: bool) -> None:
-    if not folder.predictions.exists():
+def _require_room_for_predictions(folder: RunFolder, given: Settings) -> None:
+    ledger, name = Ledger(folder.path), folder.predictions.name
+    if ledger.obstacle(name):
+        raise UsageError(
+            f"{folder.predictions} has been edited, or was not written by abreast. "
+            "Move it, or choose another output_dir."
+        )
+    if not ledger.owns(name):
         return
-    if folder.record.exists():
+    if name in ledger.names(writer="run"):
         raise UsageError(
             f"{folder.predictions} belongs to the run in that folder. Choose another output_dir."
         )
-    if not overwrite:
+    require_inputs_elsewhere(folder.path, [name], given, {})
+    if not given.overwrite_output_dir:
         raise UsageError(
             f"{folder.predictions} exists. Choose another output_dir, or add --overwrite_output_dir."
         )

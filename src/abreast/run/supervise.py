@@ -10,6 +10,7 @@ from abreast.parallel.layout import Layout, OutOfMemoryError
 from abreast.redaction import map_strings, redact
 from abreast.run.reporters import Reporters
 from abreast.run.resume import newest_checkpoint
+from abreast.run.room import count_ranks
 from abreast.training.job import Attempt
 from abreast.training.loop import train_on_this_rank
 from abreast.training.run_folder import RunFolder
@@ -67,12 +68,15 @@ def supervise(attempt: Attempt, settings: Settings, nodes: Nodes, reporters: Rep
 def clean_up_folders(attempt: Attempt, nodes: Nodes, folder: RunFolder | None = None) -> None:
     """Delete stale checkpoints and outputs. The nodes take turns, since they may share a disk."""
     start, settings = attempt.start, attempt.job.settings
+    own = start if start and start.store == attempt.store else None
     for node in range(nodes.count):
         if node == nodes.rank:
-            attempt.store.clean_up(after_step=start.step if start and start.store == attempt.store else -1)
+            attempt.store.clean_up(after_step=own.step if own else -1)
             if folder is not None:
                 public = map_strings(settings.model_dump(mode="json"), redact)
-                folder.begin(attempt.record, public, afresh=start is None)
+                folder.begin(
+                    attempt.record, public, afresh=own is None, ranks=count_ranks(attempt.job, nodes)
+                )
         nodes.gather(None)
 
 

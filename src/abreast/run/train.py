@@ -27,6 +27,7 @@ from abreast.run.objects import NO_OBJECTS, UserObjects, stored_objects
 from abreast.run.prepare import prepare_job
 from abreast.run.reporters import open_reporters, publish_again
 from abreast.run.resume import PreviousRun, refusing_without_s3
+from abreast.run.room import holds_its_model, require_room
 from abreast.run.stream_server import serving
 from abreast.run.streaming import without_streaming
 from abreast.run.supervise import clean_up_folders, supervise
@@ -57,7 +58,9 @@ def _finished_run(settings: Settings, notices: list[str], objects: UserObjects) 
         terminal.notices(found)
         attempt, is_done = _first_attempt(settings, objects, previous, store, nodes, terminal)
         attempt = replace(attempt, record=public_record(attempt.record, settings))
+        is_done = is_done and holds_its_model(attempt, nodes)
         if not is_done:
+            require_room(attempt.job, settings, nodes)
             terminal.print_job(attempt.job)
             if not attempt.job.plan.fits:
                 raise UsageError(attempt.job.plan.verdict())

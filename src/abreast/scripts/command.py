@@ -17,6 +17,8 @@ from abreast.errors import UsageError, did_you_mean
 from abreast.launcher import Nodes, explained, join_job
 from abreast.launcher.rendezvous.join import describe_devices
 from abreast.options import resolve
+from abreast.ownership.ledger import Ledger
+from abreast.ownership.names import rank_logs
 from abreast.scripts.accelerate import AccelerateConfig, device_variables
 from abreast.scripts.main_module import UserScript, run_as_main
 from abreast.scripts.supervise import run_with_restarts, tell
@@ -47,8 +49,18 @@ def run_script(
         owner = nodes.gather(process_owner())[0]
         variables |= sharing_variables(owner)  # the script may train into this folder
         with nodes.holding(locked_folder(folder, owner)), explained(folder):
+            _claim_logs(folder, world_size, nodes)
             tell(f"{describe_devices(world_size, use_gpus)}. Every rank's output is in {logs}", nodes)
             run_with_restarts("script", make_call, options, nodes, variables, logs)
+
+
+def _claim_logs(folder: Path, ranks: int, nodes: Nodes) -> None:
+    """A plain file of a log's name is appended to, since releases left their logs unrecorded."""
+    for log in (folder / name for name in rank_logs(ranks)):
+        if log.is_symlink() or log.is_dir() or (log.exists() and log.stat().st_nlink > 1):
+            raise UsageError(f"{log} is a link or a folder. Move it, or give another --output_dir.")
+    Ledger(folder).claim(rank_logs(ranks))
+    nodes.gather(None)  # since the script may write the ledger too
 
 
 def _require_runnable(program: UserScript) -> None:
@@ -89,6 +101,7 @@ def _output_folder(output_dir: str | None, program: UserScript, nodes: Nodes) ->
             f"Cannot write the logs in {folder}: {error.strerror}. Give another --output_dir."
         ) from None
     if output_dir is None:
-        with contextlib.suppress(OSError):  # the run does not depend on it
-            Path(LOGS_FOLDER, ".gitignore").write_text("*\n")
+        # The run does not depend on it, and one that exists may be the user's.
+        with contextlib.suppress(OSError), Path(LOGS_FOLDER, ".gitignore").open("x") as file:
+            file.write("*\n")
     return folder

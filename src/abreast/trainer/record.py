@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any
 from abreast.checkpoints.history import to_json
 from abreast.cluster.devices import peak_memory_bytes
 from abreast.engine.engine import Engine
-from abreast.files import remove
 from abreast.launcher.rendezvous.join import describe_devices
 from abreast.parallel.update import StepResult
 from abreast.reporting import write_report
 from abreast.scripts.supervise import tell
 from abreast.trainer.batching import Batching
-from abreast.training.run_folder import RunFolder, write_json
+from abreast.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from abreast.trainer.trainer import Trainer
@@ -44,6 +43,7 @@ class RunRecord:
         self._first_layout = engine.runner.layout
         self._by_rank: list[dict[str, Any]] = []
         self._warnings: list[str] = []
+        self._taken: list[str] = []
 
     def tell(self, text: str) -> None:
         if self._ranks.rank == 0:
@@ -62,7 +62,11 @@ class RunRecord:
         ]:
             self.tell(line)
         if self._ranks.rank == 0:
-            remove(self._folder.summary)
+            self._taken = self._folder.begin_without_record()
+            for name in self._taken:
+                self.tell(
+                    f"{self._folder.path / name} is yours, so it is kept and there is no new report.html."
+                )
             logged = [figures for figures in state.log_history if "train_runtime" not in figures]
             self._folder.restart_metrics(json.loads(json.dumps(logged, default=to_json)))
         self._clock = time.perf_counter()
@@ -106,7 +110,7 @@ class RunRecord:
             "resumed_from_step": self._resumed_from,
         }
         if self._ranks.rank == 0:
-            write_json(self._folder.summary, summary)
+            self._folder.finish(summary)
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -119,7 +123,7 @@ class RunRecord:
             raise
         finally:
             self._trainer.record = None
-            if self._ranks.rank == 0:
+            if self._ranks.rank == 0 and not self._taken:
                 write_report(self._folder.path, self._plan(), outcome, error, ranks=self._by_rank)
 
     def _plan(self) -> dict[str, Any]:

@@ -34,7 +34,7 @@ from abreast.training.measuring import measure, require_predictions
 from abreast.training.metrics_logger import MetricsLogger
 from abreast.training.optimizers import build_optimizer, build_scheduler
 from abreast.training.outputs import prediction_rows, write_model, write_predictions
-from abreast.training.run_folder import RunFolder, write_json
+from abreast.training.run_folder import RunFolder
 from abreast.training.steps import steps_for
 
 Send = Callable[[dict[str, Any]], None]
@@ -182,6 +182,8 @@ class Loop:
                 needed = needed[: schedule.steps * schedule.batch_size]
             key = hashlib.sha256(json.dumps([*run, examples.store.fingerprint], sort_keys=True).encode())
             file = self.folder.annotations / f"{split}-{key.hexdigest()[:16]}.npy"
+            if self.ranks.rank == 0:
+                self.folder.claim_annotations(file.name)
             self.examples[split] = self.task.annotate(self.engine, examples, needed.tolist(), file)
 
     def _write_outputs(self) -> dict[str, Any]:
@@ -206,7 +208,7 @@ class Loop:
             **prefixed("test", test_metrics),
         }
         if self.ranks.rank == 0:
-            write_json(self.folder.summary, summary)
+            self.folder.finish(summary)
         return summary
 
     def _predict(self) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import pickle
 import re
 import signal
@@ -20,6 +21,8 @@ from abreast.launcher.workers.frames import dumped_frames, frame_lines
 from abreast.launcher.workers.launch import Launch
 from abreast.launcher.workers.process import Died, Returned
 from abreast.launcher.workers.stacks import RankStack
+from abreast.ownership.names import FAILURE
+from abreast.ownership.unrecorded import is_failure_record
 
 MAX_SUMMARY_LINES = 6
 MAX_LOG_LINES = 6
@@ -171,8 +174,9 @@ def _clipped(line: str) -> str:
 @contextlib.contextmanager
 def explained(folder: Path) -> Iterator[None]:
     """Add a diagnosis of `folder/logs` to a `JobError` from the block, and save it as failure.json."""
-    record = folder / "failure.json"
-    record.unlink(missing_ok=True)
+    record = folder / FAILURE
+    if is_failure_record(record):
+        record.unlink(missing_ok=True)
     earlier = _log_sizes(folder)
     try:
         yield
@@ -188,7 +192,8 @@ def explained(folder: Path) -> Iterator[None]:
         diagnosis = diagnose_failure(message, logs, info.rank if info else None)
         content = {"headline": diagnosis.headline} | diagnosis.as_json()
         with contextlib.suppress(OSError, JobError):  # a full disk may be the very failure that is reported
-            write_whole(record, json.dumps(content, indent=2) + "\n", shared=True)
+            if is_failure_record(record) or not os.path.lexists(record):
+                write_whole(record, json.dumps(content, indent=2) + "\n", shared=True)
         headline = "" if diagnosis.cause in ALREADY_SAID else diagnosis.headline
         texts = zip(DIAGNOSIS_LEADS, (headline, diagnosis.fix), strict=True)
         additions = [lead + text for lead, text in texts if text and text not in message]

@@ -9,8 +9,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from abreast.files import write_whole
 from abreast.options import Settings, schema
+from abreast.ownership.ledger import Ledger
 from abreast.reporting.history import Figures, read_history
 from abreast.reporting.page.formatting import duration, number, size
 from abreast.reporting.page.view import RunView, latest_per_step, metric_label
@@ -43,7 +43,7 @@ def write_report(
         written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         version=VERSION,
     )
-    write_whole(output_dir / "report.html", page)
+    Ledger(output_dir).write("report.html", page)
     return output_dir / "report.html"
 
 

@@ -1,0 +1,89 @@
+"""Refuses a run, before it changes anything, if it would have to delete or replace what is not its own."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from abreast.data.paths import find_files
+from abreast.errors import UsageError
+from abreast.launcher import Nodes
+from abreast.options import Settings
+from abreast.ownership.ledger import Ledger
+from abreast.ownership.names import MERGED_FILES, MODEL_FILES, WEIGHTS, matching, rank_logs
+from abreast.training.job import Attempt, Job
+
+
+def count_ranks(job: Job, nodes: Nodes) -> int:
+    return nodes.count * (job.settings.devices or job.plan.hardware.devices_per_node)
+
+
+def require_room(job: Job, settings: Settings, nodes: Nodes) -> None:
+    """`settings` name all the data files, which the job's own do not."""
+    ledger, ranks = Ledger(settings.output_dir), count_ranks(job, nodes)
+    beside = [*job.task.files_to_save(), *job.model_spec.processor_files]
+    model = ledger.present([*MODEL_FILES, *(MERGED_FILES if settings.merge_lora else ())]) + beside
+    if settings.merge_lora:
+        model += [f"merged/{name}" for name in ("config.json", *beside)]
+    names = [*model, "run.json", "metrics.jsonl", "summary.json", "report.html", *rank_logs(ranks)]
+    if "test" in job.stores:
+        names.append("predictions.jsonl")
+    sources = {
+        option: getattr(settings, option) for option in ("config_name", "tokenizer_name", "chat_template")
+    }
+    sources["model"] = settings.model or job.model_spec.config.name_or_path
+    require_inputs_elsewhere(ledger.folder, [*names, *ledger.names()], settings, sources)
+    asked_for = [] if settings.overwrite_output_dir else ledger.names(writer="request")
+    for name in names:
+        if obstacle := ledger.obstacle(name):
+            why = "has been edited" if obstacle in ledger.names() else "was not written by abreast"
+            raise UsageError(
+                f"{ledger.folder / obstacle} {why}, and this run would replace it or be loaded with it. "
+                "Move it, or choose another output_dir."
+            )
+        if name in asked_for and ledger.owns(name):
+            raise UsageError(
+                f"{ledger.folder / name} was saved there by another command, and this run would replace it. "
+                "Move it, or choose another output_dir."
+            )
+
+
+def require_inputs_elsewhere(
+    folder: Path, names: list[str], settings: Settings, sources: dict[str, str | None]
+) -> None:
+    """Refuse to replace `names` if one is read, as data or as part of one of `sources`, by their options."""
+    taken = {os.path.realpath(folder / name) for name in names if (folder / name).is_file()}
+    for option, file in _inputs(settings, sources) if taken else ():
+        if os.path.realpath(file) in taken:
+            what = "the base model" if option == "model" else f"the {option}"
+            raise UsageError(
+                f"output_dir {folder} holds {what} ({file}), which would be replaced. Choose another."
+            )
+
+
+def _inputs(settings: Settings, sources: dict[str, str | None]) -> Iterator[tuple[str, Path]]:
+    for option, name in sorted(sources.items(), key=lambda source: source[0] != "model"):
+        if name and os.path.exists(path := os.path.expanduser(name)):
+            yield from (
+                (option, file) for file in (Path(path).iterdir() if os.path.isdir(path) else [Path(path)])
+            )
+    for option in ("train_file", "validation_file", "test_file"):
+        given = getattr(settings, option)
+        for source in given if isinstance(given, list | tuple) else [given]:
+            if not isinstance(source, str | Path):
+                break
+            # Within a folder, what abreast wrote is not read.
+            if "://" not in str(source) and not os.path.isdir(os.path.expanduser(source)):
+                yield from ((option, file) for file in find_files(source, option))
+
+
+def holds_its_model(attempt: Attempt, nodes: Nodes) -> bool:
+    """Whether a finished run's weights are there as it saved them. If not, it can save them again."""
+    ledger = Ledger(attempt.job.settings.output_dir)
+    weights = matching(ledger.names(writer="run"), [*WEIGHTS, *(f"merged/{pattern}" for pattern in WEIGHTS)])
+    is_whole = nodes.rank == 0 and bool(matching(weights, WEIGHTS)) and all(map(ledger.owns, weights))
+    if not (is_whole := nodes.gather(is_whole)[0]) and attempt.start is None:
+        raise UsageError(
+            f"{ledger.folder} holds this run, but its weights have been moved or replaced, and there is no "
+            "checkpoint to save them from. Choose another output_dir, or add --overwrite_output_dir."
+        )
+    return is_whole
