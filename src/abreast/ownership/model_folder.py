@@ -68,7 +68,7 @@ def model_on_request(folder: Path, origin: str | None = None, *, is_export: bool
             leaving, problem = [], None
         else:
             leaving = _superseded(ledger, stage, is_origin=is_origin, is_export=is_export)
-            problem = _problem(ledger, stage, leaving)
+            problem = _problem(ledger, stage, leaving, is_origin=is_origin)
         names = _without_card_in_the_way(ledger, _files_in(stage))
         for name in names:
             obstacle = ledger.obstacle(name)
@@ -95,7 +95,7 @@ def _superseded(ledger: Ledger, stage: Path, *, is_origin: bool, is_export: bool
     return [*filter(ledger.owns, ours), *weights]
 
 
-def _problem(ledger: Ledger, stage: Path, leaving: list[str]) -> str | None:
+def _problem(ledger: Ledger, stage: Path, leaving: list[str], *, is_origin: bool) -> str | None:
     """Say why the folder would not load as the staged model, or would lose what another needs."""
 
     def staying(*patterns: str) -> list[str]:
@@ -112,7 +112,24 @@ def _problem(ledger: Ledger, stage: Path, leaving: list[str]) -> str | None:
         for name in staying(*CHAT_TEMPLATES):
             if not (stage / name).exists():
                 return f"its {name} would be loaded with this tokenizer, which has no such template"
+        for name in () if is_origin else staying("special_tokens_map.json", "added_tokens.json"):
+            if not (stage / name).exists() and not _has_tokens_of(stage, folder / name):
+                return f"its {name} is of another tokenizer, and would be loaded with this one"
     return None
+
+
+def _has_tokens_of(stage: Path, file: Path) -> bool:
+    """Whether the staged tokenizer agrees with a file that transformers no longer writes, but still reads."""
+
+    def text_of(token: object) -> object:
+        return token.get("content") if isinstance(token, dict) else token
+
+    old, config = read_object(file), read_object(stage / "tokenizer_config.json")
+    if file.name == "added_tokens.json":
+        added = read_object(stage / "tokenizer.json").get("added_tokens", [])
+        return old.keys() <= set(map(text_of, added))
+    roles = [role for role in old if role.endswith("_token")]
+    return all(text_of(old[role]) == text_of(config.get(role)) for role in roles)
 
 
 def _make_way_for_base(stage: Path) -> None:

@@ -90,7 +90,7 @@ def _require_room_for_predictions(folder: RunFolder, given: Settings) -> None:
         raise UsageError(
             f"{folder.predictions} belongs to the run in that folder. Choose another output_dir."
         )
-    require_inputs_elsewhere(folder.path, [name], given, {})
+    require_inputs_elsewhere(folder.path, [name], {}, given)
     if not given.overwrite_output_dir:
         raise UsageError(
             f"{folder.predictions} exists. Choose another output_dir, or add --overwrite_output_dir."

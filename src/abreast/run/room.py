@@ -12,9 +12,17 @@ from abreast.ownership.ledger import Ledger
 from abreast.ownership.names import MERGED_FILES, MODEL_FILES, WEIGHTS, matching, rank_logs
 from abreast.training.job import Attempt, Job
 
+_SOURCES = ("config_name", "tokenizer_name", "chat_template")
+
 
 def count_ranks(job: Job, nodes: Nodes) -> int:
     return nodes.count * (job.settings.devices or job.plan.hardware.devices_per_node)
+
+
+def require_base_elsewhere(settings: Settings) -> None:
+    """This comes before any refusal that would advise overwrite_output_dir."""
+    ledger = Ledger(settings.output_dir)
+    require_inputs_elsewhere(ledger.folder, ledger.present(MODEL_FILES), {"model": settings.model})
 
 
 def require_room(job: Job, settings: Settings, nodes: Nodes) -> None:
@@ -27,11 +35,9 @@ def require_room(job: Job, settings: Settings, nodes: Nodes) -> None:
     names = [*model, "run.json", "metrics.jsonl", "summary.json", "report.html", *rank_logs(ranks)]
     if "test" in job.stores:
         names.append("predictions.jsonl")
-    sources = {
-        option: getattr(settings, option) for option in ("config_name", "tokenizer_name", "chat_template")
-    }
+    sources = {option: getattr(settings, option) for option in _SOURCES}
     sources["model"] = settings.model or job.model_spec.config.name_or_path
-    require_inputs_elsewhere(ledger.folder, [*names, *ledger.names()], settings, sources)
+    require_inputs_elsewhere(ledger.folder, [*names, *ledger.names()], sources, settings)
     asked_for = [] if settings.overwrite_output_dir else ledger.names(writer="request")
     for name in names:
         if obstacle := ledger.obstacle(name):
@@ -48,11 +54,11 @@ def require_room(job: Job, settings: Settings, nodes: Nodes) -> None:
 
 
 def require_inputs_elsewhere(
-    folder: Path, names: list[str], settings: Settings, sources: dict[str, str | None]
+    folder: Path, names: list[str], sources: dict[str, str | None], data: Settings | None = None
 ) -> None:
     """Refuse to replace `names` if one is read, as data or as part of one of `sources`, by their options."""
     taken = {os.path.realpath(folder / name) for name in names if (folder / name).is_file()}
-    for option, file in _inputs(settings, sources) if taken else ():
+    for option, file in _inputs(sources, data) if taken else ():
         if os.path.realpath(file) in taken:
             what = "the base model" if option == "model" else f"the {option}"
             raise UsageError(
@@ -60,14 +66,14 @@ def require_inputs_elsewhere(
             )
 
 
-def _inputs(settings: Settings, sources: dict[str, str | None]) -> Iterator[tuple[str, Path]]:
+def _inputs(sources: dict[str, str | None], data: Settings | None) -> Iterator[tuple[str, Path]]:
     for option, name in sorted(sources.items(), key=lambda source: source[0] != "model"):
         if name and os.path.exists(path := os.path.expanduser(name)):
             yield from (
                 (option, file) for file in (Path(path).iterdir() if os.path.isdir(path) else [Path(path)])
             )
     for option in ("train_file", "validation_file", "test_file"):
-        given = getattr(settings, option)
+        given = getattr(data, option, None)
         for source in given if isinstance(given, list | tuple) else [given]:
             if not isinstance(source, str | Path):
                 break

@@ -27,7 +27,7 @@ from abreast.run.objects import NO_OBJECTS, UserObjects, stored_objects
 from abreast.run.prepare import prepare_job
 from abreast.run.reporters import open_reporters, publish_again
 from abreast.run.resume import PreviousRun, refusing_without_s3
-from abreast.run.room import holds_its_model, require_room
+from abreast.run.room import holds_its_model, require_base_elsewhere, require_room
 from abreast.run.stream_server import serving
 from abreast.run.streaming import without_streaming
 from abreast.run.supervise import clean_up_folders, supervise
@@ -96,6 +96,7 @@ def _locked_destinations(settings: Settings, folder: RunFolder, nodes: Nodes) ->
     store = open_store(settings.checkpoint_uri, folder.checkpoints, nodes.gather(new_owner())[0])
     require_writable(folder.path, "output_dir")
     with nodes.holding(locked_folder(folder.path, store.owner)), ExitStack() as held:
+        require_base_elsewhere(settings)
         folder.require_usable(settings.overwrite_output_dir)
         require_writable(store.root, "checkpoint_uri")
         nodes.gather(None)  # so that no node takes the store's new folder for the files of another program
