@@ -50,6 +50,8 @@ def load():
         import peft
 
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"])) if adapted else model
+        return (
+            peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"])) if adapted else model
+        )
 
     return load

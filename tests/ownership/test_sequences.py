@@ -51,7 +51,13 @@ def right(tmp_path_factory, train):
 
 class User:
     def __init__(self, seed, root, inputs, train, right):
-        self.draw, self.root, self.inputs, self.run, self.right = random.Random(seed), root, inputs, train, right
+        self.draw, self.root, self.inputs, self.run, self.right = (
+            random.Random(seed),
+            root,
+            inputs,
+            train,
+            right,
+        )
         self.folders = [root / "a", root / "b"]
         self.files, self.asked, self.finished, self.outcomes = {}, {}, {}, Counter()
 
@@ -103,20 +109,35 @@ class User:
     def predict(self, folder):
         if settings := self.finished.get(folder):
             place = self.draw.choice(self.folders)
-            options = {"test_file": [{"prompt": "w1 w2"}], "max_new_tokens": 2, "devices": 1, "use_cpu": True}
+            options = {
+                "test_file": [{"prompt": "w1 w2"}],
+                "generation_max_length": 2,
+                "devices": 1,
+                "use_cpu": True,
+            }
             rows = abreast.predict(model=folder, output_dir=place, overwrite_output_dir=True, **options)
             assert rows == abreast.predict(model=self.right(**settings), **options)
             assert [json.loads((place / "predictions.jsonl").read_text())] == rows
 
     def act(self):
-        commands = [self.begin, self.resume, self.extend, self.overwrite, self.overwrite, self.export, self.predict]
+        commands = [
+            self.begin,
+            self.resume,
+            self.extend,
+            self.overwrite,
+            self.overwrite,
+            self.export,
+            self.predict,
+        ]
         command, folder = self.draw.choice(commands), self.draw.choice(self.folders)
         if folder not in self.finished and command in (self.export, self.predict):
             command = self.resume if (folder / "run.json").exists() else self.overwrite
         for settings in self.finished.values():
             self.right(**settings)
         try:
-            with killed_at(self.draw.randrange(120) if self.draw.random() < 0.4 else 10**6, self.root) as kills:
+            with killed_at(
+                self.draw.randrange(120) if self.draw.random() < 0.4 else 10**6, self.root
+            ) as kills:
                 command(folder)
             outcome = "killed" if kills else "done"
         except abreast.UsageError as refusal:
@@ -127,7 +148,11 @@ class User:
     def follow(self, refusal):
         """A refusal must be for a cause that is true. One that names a file of the user's gets it moved."""
         print(refusal)
-        if "has been edited" in refusal or "not written by abreast" in refusal or "not a checkpoint" in refusal:
+        if (
+            "has been edited" in refusal
+            or "not written by abreast" in refusal
+            or "not a checkpoint" in refusal
+        ):
             (file,) = [file for file in self.files if refusal.startswith((f"{file} ", f"{file.parent} "))]
             self.check()
             del self.files[file]

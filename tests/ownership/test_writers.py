@@ -38,7 +38,7 @@ def merged_run(tmp_path_factory, train, inputs):
     folder = tmp_path_factory.mktemp("run")
     with pytest.MonkeyPatch.context() as patch:
         run_workers_here(patch)
-        train(output_dir=folder, **MERGED, test_file=inputs.rows, max_new_tokens=1)
+        train(output_dir=folder, **MERGED, test_file=inputs.rows, generation_max_length=1)
     return folder
 
 
@@ -53,11 +53,15 @@ def test_a_run_is_refused_in_the_folder_of_its_base(tmp_path, inputs, train, loa
 
 def test_overwriting_spares_the_outputs_that_the_new_run_reads(out, train):
     before = contents(out)
-    for option, name in [("model", "merged"), ("tokenizer_name", ""), ("chat_template", "chat_template.jinja")]:
+    for option, name in [
+        ("model", "merged"),
+        ("tokenizer_name", ""),
+        ("chat_template", "chat_template.jinja"),
+    ]:
         with pytest.raises(abreast.UsageError, match=r"holds the .* which would be replaced"):
             train(output_dir=out, overwrite_output_dir=True, **{option: str(out / name)})
+    files = [out / "predictions.jsonl"]
     with pytest.raises(abreast.UsageError, match="holds the train_file"):
-        files = [out / "predictions.jsonl"]
         train(output_dir=out, overwrite_output_dir=True, train_file=files, text_column="prediction")
     assert contents(out) == before
 
@@ -99,7 +103,7 @@ def test_an_edited_file_of_the_model_stops_an_extension_before_it_begins(out, tr
 
 
 def test_a_finished_run_whose_weights_have_gone_saves_them_again(out, train, inputs):
-    options = {"output_dir": out, **MERGED, "test_file": inputs.rows, "max_new_tokens": 1}
+    options = {"output_dir": out, **MERGED, "test_file": inputs.rows, "generation_max_length": 1}
     weights = (out / "adapter_model.safetensors").read_bytes()
     (out / "adapter_model.safetensors").unlink()
     train(**options)
@@ -114,7 +118,7 @@ def test_a_finished_run_whose_weights_have_gone_saves_them_again(out, train, inp
 def test_a_run_within_its_data_does_not_read_its_outputs(tmp_path, inputs, train, source):
     shutil.copy(inputs.rows, tmp_path)
     options = {"train_file": str(tmp_path / source), "output_dir": tmp_path / "out"}
-    train(**options, test_file=inputs.rows, max_new_tokens=1)
+    train(**options, test_file=inputs.rows, generation_max_length=1)
     assert train(**options, max_steps=2)["resumed_from_step"] == 1
 
 

@@ -228,7 +228,7 @@ def test_a_failed_upload_is_mended_by_a_rerun_and_a_further_one_changes_nothing(
     hub.refuses_commits = True
     with pytest.raises(UploadError, match=r"(?s)storage limit.*safe in .*again without overwrite_output_dir"):
         push(out, overwrite_output_dir=True)
-    assert {file.name for file in out.iterdir()} == {*MODEL, "README.md"}
+    assert {file.name for file in out.iterdir()} == {*MODEL, "README.md", ".abreast-files.json"}
     hub.refuses_commits = False
     push(out)
     repo = hub.repos["me/tuned"]

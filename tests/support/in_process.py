@@ -50,6 +50,12 @@ def killed_at(change, folder):
         return call
 
     with pytest.MonkeyPatch.context() as patch, suppress(Killed):
-        for module, name in [(os, "replace"), (os, "rename"), (os, "unlink"), (os, "rmdir"), (shutil, "rmtree")]:
+        for module, name in [
+            (os, "replace"),
+            (os, "rename"),
+            (os, "unlink"),
+            (os, "rmdir"),
+            (shutil, "rmtree"),
+        ]:
             patch.setattr(module, name, mortal(getattr(module, name)))
         yield kills

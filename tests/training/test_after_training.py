@@ -267,7 +267,7 @@ def test_train_without_training_evaluates_and_predicts(root, tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "eval_accuracy" in printed
     assert "learning_rate: no effect" in printed
-    assert [file.name for file in tmp_path.iterdir()] == ["predictions.jsonl"]
+    assert [file.name for file in tmp_path.glob("[!.]*")] == ["predictions.jsonl"]
     expected = [row["prediction"] for row in read_lines(root / "classifier/predictions.jsonl")]
     assert [row["prediction"] for row in read_lines(tmp_path / "predictions.jsonl")] == expected
     assert main(words) == 2

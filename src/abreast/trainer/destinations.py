@@ -10,6 +10,8 @@ from abreast.checkpoints import open_store
 from abreast.checkpoints.locks import held_by_each_node, locked_folder
 from abreast.checkpoints.store import CheckpointStore
 from abreast.cluster.ranks import join_ranks
+from abreast.errors import UsageError
+from abreast.ownership.ledger import Ledger
 from abreast.trainer.placement import Placement
 from abreast.trainer.settings import settings_of
 from abreast.training.run_folder import RunFolder
@@ -40,5 +42,8 @@ def _store(args: Any, owner: str) -> CheckpointStore:
 
 @contextmanager
 def _locked(args: Any, store: CheckpointStore) -> Iterator[None]:
-    with locked_folder(Path(args.output_dir), store.owner), store.locked():
+    folder = RunFolder(Path(args.output_dir))
+    with locked_folder(folder.path, store.owner), store.locked():
+        if folder.record.name in Ledger(folder.path).names():
+            raise UsageError(f"{folder.path} holds a run of `abreast train`. Choose another output_dir.")
         yield

@@ -16,8 +16,8 @@ from warnings import catch_warnings, filterwarnings
 
 from abreast.checkpoints.manifest import MANIFEST
 from abreast.errors import JobError, UsageError
-from abreast.files import write_whole
 from abreast.options import Settings
+from abreast.ownership.ledger import Ledger
 from abreast.reporting.hub.model_card import model_card
 from abreast.reporting.hub.model_files import model_files, superseded_by
 from abreast.reporting.sanitize import cause_of, muted
@@ -80,7 +80,7 @@ class HubUploads:
     def __init__(self, settings: Settings, output_dir: Path, notify: Callable[[str], None]) -> None:
         self._settings, self._output_dir, self._notify = settings, output_dir, notify
         self.wants_models = settings.push_to_hub and settings.hub_strategy != "end"
-        self.stage = output_dir / ".uploads"
+        self.stage = output_dir / ".abreast-uploads"
         """The folder for saves that wait to be uploaded. It is cleared on entry and on exit."""
         self._waiting: list[_Save] = []
         self._lock = threading.Lock()
@@ -144,7 +144,11 @@ class HubUploads:
 
     def _upload_final_model(self, summary: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         repository, card = self._repository, self._output_dir / "README.md"
-        write_whole(card, model_card(repository.id, self._output_dir, self._settings, summary, facts))
+        text = model_card(repository.id, self._output_dir, self._settings, summary, facts)
+        if not Ledger(self._output_dir).write(card.name, text):
+            self._notify(f"{card} is yours, so it is neither replaced nor uploaded.")
+            Ledger(self.stage).write(card.name, text)
+            card = self.stage / card.name
         files = model_files(self._output_dir, self._settings)
         totals = json.dumps([summary["steps"], summary["train_seconds"]])
         mark = f"Run {hashlib.sha256(totals.encode()).hexdigest()[:12]}"
