@@ -16,7 +16,7 @@ from abreast.options.compat.table import RULES, TOOLS
 
 AXOLOTL = {"base_model": "m", "datasets": [{"path": "a.jsonl", "type": "chat_template"}]}
 FACTORY = {"model_name_or_path": "m", "stage": "sft", "dataset": "a.jsonl"}
-ORPO = {"dataset_mixer": {"org/pairs": 1.0}, "beta": 0.05, "output_dir": "data/chat-orpo-7b"}
+ORPO = {"dataset_mixer": {"org/pairs": 1.0}, "beta": 0.05, "output_dir": "data/chat-7b"}
 QLORA = {"adapter": "qlora", "lora_r": 4, "lora_target_linear": True}
 
 
@@ -88,7 +88,8 @@ def test_an_axolotl_file_from_the_command_line(from_command_line, tmp_path):
         ([mixture(split="train_sft"), {"train_file": "a"}], {"train_file": "a", "dataset_name": None}),
         ([{"dataset_mixer": {"a.csv": 1, "b.csv": 1.0}}], {"train_file": ["a.csv", "b.csv"]}),
         ([ORPO, {"task": "dpo"}], {"task": "dpo", "beta": 0.05}),
-        ([ORPO | {"output_dir": "orpo-trials/corporate"}], {"task": "dpo"}),
+        ([ORPO | {"loss_type": "sigmoid"}], {"task": "dpo"}),
+        ([{"model": "m", "beta": 0.2}], {"task": "dpo"}),
         ([{"loss_type": ["ipo"], "max_prompt_length": 9}], {"task": "dpo", "loss_type": "ipo"}),
     ],
 )
@@ -127,11 +128,9 @@ def test_what_a_recipe_means(layers, expected):
         (FACTORY | {"lora_rank": 4, "lora_r": 8}, "disagree"),
         (FACTORY | {"dataset": "demo", "dataset_dir": "nowhere"}, "no nowhere/dataset_info.json"),
         (AXOLOTL | {"context_parallel_size": 4}, "give context_parallel, and --batch_size"),
-        (ORPO, "output_dir suggests ORPO.*give task dpo"),
-        (
-            mixture() | {"beta": 2, "hub_model_id": "me/chat_SimPO", "output_dir": "o"},
-            "hub_model_id suggests",
-        ),
+        (ORPO, "which preference loss.*give task dpo"),
+        ({"model_name_or_path": "m", "dataset_name": "d", "beta": 0.1}, "which preference loss"),
+        (mixture() | {"max_prompt_length": 9}, "which preference loss"),
         (mixture(weight=0.5), "every row of a source is used"),
         ({"loss_type": ["sigmoid", "hinge"]}, "losses are not added up"),
     ],

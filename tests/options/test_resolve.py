@@ -209,3 +209,11 @@ def test_any_value_is_read_or_refused_in_a_sentence(layers):
     except UsageError as refusal:
         lines = [str(refusal)]
     assert all(line.endswith((".", "?")) and "pydantic" not in line for line in lines)
+
+
+@pytest.mark.parametrize(
+    "name", ["model", "config_name", "tokenizer_name", "chat_template", "cache_dir", "resume_from_checkpoint"]
+)
+def test_a_path_may_start_at_the_home_folder(name, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/someone")
+    assert getattr(resolve({name: "~/base"})[0], name) == "/home/someone/base"

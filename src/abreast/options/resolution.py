@@ -11,7 +11,7 @@ from abreast.options.compat.config_files import is_accelerate_config
 from abreast.options.compat.recipe import Tool
 from abreast.options.compat.rules import ForeignConfig, Rule
 from abreast.options.compat.table import ALWAYS_COUNTS, IS_DERIVED, RULES, TOOLS
-from abreast.options.compat.trl import TASK_OF_CLASS
+from abreast.options.compat.trl import task_of_config
 from abreast.options.parsing import plain
 from abreast.options.settings import Settings
 from abreast.options.unknown import HELP, describe_unknown
@@ -112,9 +112,8 @@ def _changed_fields(arguments: Any) -> dict[str, Any]:
         kind = type(arguments).__name__
         raise UsageError(f"Options come as a mapping or a TrainingArguments object, not as a {kind}.")
     changed: dict[str, Any] = {}
-    for base in type(arguments).__mro__:
-        if base.__name__ in TASK_OF_CLASS:
-            changed["task"] = TASK_OF_CLASS[base.__name__]
+    if task := task_of_config(type(arguments)):
+        changed["task"] = task
     for field in dataclasses.fields(arguments):
         name = field.name
         if not field.init or name.startswith("_"):

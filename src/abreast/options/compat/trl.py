@@ -1,7 +1,6 @@
 """The names of TRL's DPOConfig and RewardConfig, and those that the alignment handbook adds to TRL's."""
 
-import re
-
+from abreast.errors import UsageError
 from abreast.options.builder import GivenValue
 from abreast.options.compat.names import each, names_for
 from abreast.options.compat.recipe import Held, Recipe, Tool, number, section, sections
@@ -16,8 +15,7 @@ from abreast.options.compat.recipe_data import (
 from abreast.options.compat.rules import Needless, Refused, Rule
 
 PLAIN_PREFERENCE_LOSS = "the loss is one plain loss_type, against the model as it started"
-TASK_OF_CLASS = {"DPOConfig": "dpo", "RewardConfig": "reward"}
-_OTHER_METHOD = re.compile(r"(?<![a-z])(orpo|kto|simpo|cpo)(?![a-z])", re.IGNORECASE)
+_TASK_OF_CLASS = {"SFTConfig": None, "DPOConfig": "dpo", "RewardConfig": "reward"}
 
 # fmt: off
 _NAMES: dict[str, Rule] = {
@@ -41,9 +39,21 @@ _NAMES: dict[str, Rule] = {
 # fmt: on
 
 
+def task_of_config(kind: type) -> str | None:
+    """Return the task that a class of TRL's arguments stands for. Refuse one of a method that we lack."""
+    for base in kind.__mro__:
+        if base.__name__ in _TASK_OF_CLASS:
+            return _TASK_OF_CLASS[base.__name__]
+        trains = any(each.__name__ == "TrainingArguments" for each in base.__mro__)
+        if trains and base.__module__.startswith("trl."):
+            raise UsageError(
+                f"abreast does not have the method of {base.__name__}. It takes {', '.join(_TASK_OF_CLASS)}."
+            )
+    return None
+
+
 def _complete(recipe: Recipe) -> None:
-    if recipe.held("dataset_mixture") or recipe.held("dataset_mixer"):
-        _refuse_other_method(recipe)
+    _require_named_method(recipe)
     if mixture := recipe.held("dataset_mixture"):
         _read_mixture(recipe, mixture)
         if recipe.value("beta") is None and recipe.value("task") in (None, "causal-lm"):
@@ -62,16 +72,18 @@ def _complete(recipe: Recipe) -> None:
         recipe.refuse(splits, "it names the splits of dataset_mixer, which is not given")
 
 
-def _refuse_other_method(recipe: Recipe) -> None:
-    """The handbook chooses the method by its script, so only the names in a recipe tell ORPO from DPO."""
-    beta = recipe.builder.given.get("beta")
-    if beta is None or recipe.value("task") or recipe.value("loss_type"):
-        return
-    for setting in ("hub_model_id", "run_name", "output_dir"):
-        if found := _OTHER_METHOD.search(str(recipe.value(setting, "")).rstrip("/").rpartition("/")[2]):
-            method = f"{setting} suggests {found[0].upper()}, which abreast does not have"
-            recipe.refuse(beta, f"{method}; give task dpo to train DPO with it")
-            return
+def _require_named_method(recipe: Recipe) -> None:
+    """TRL and the handbook choose the method by the script, so no key of a recipe tells ORPO from DPO."""
+    given = recipe.builder.given
+    hint = given.get("beta") or given.get("max_prompt_length")
+    is_trls = "model" in given and given["model"].spelled.replace("-", "_").endswith("model_name_or_path")
+    is_recipe = is_trls or recipe.held("dataset_mixture") or recipe.held("dataset_mixer")
+    if is_recipe and hint and not (recipe.value("task") or recipe.value("loss_type")):
+        recipe.refuse(
+            hint,
+            "the recipe does not say which preference loss it means, and abreast has no ORPO, KTO, SimPO or "
+            "CPO; give task dpo to train DPO with it",
+        )
 
 
 def _read_mixture(recipe: Recipe, mixture: GivenValue) -> None:
