@@ -1,48 +1,81 @@
-"""Turns the Trainer's arguments into the `Settings` that decide how a step is run."""
+"""Turns the Trainer's arguments into the `Settings` that decide how a step is run.
 
+Every argument is read, or draws a notice that it changes nothing, or is refused.
+"""
+
+import dataclasses
 from typing import Any
 
+from abreast.errors import UsageError
 from abreast.options import Settings, resolve
+from abreast.options.compat.rules import NotHonoured
+from abreast.options.compat.table import IS_DERIVED, RULES
+from abreast.trainer.arguments import Seq2SeqTrainingArguments
 
 _MECHANICS = (
     *("strategy", "micro_batch_tokens", "memory_limit", "cpu_offload", "cuda_graphs", "checkpoint_uri"),
-    *(
-        "deepspeed",
-        "fsdp",
-        "torch_compile",
-        "gradient_checkpointing",
-        "full_determinism",
-        "tf32",
-        "bf16",
-        "fp16",
+    *("deepspeed", "fsdp", "torch_compile", "gradient_checkpointing", "activation_checkpointing"),
+    *("full_determinism", "tf32", "bf16", "fp16"),
+)
+_READ_BY_TRAINER = (
+    *("output_dir", "overwrite_output_dir", "devices", "use_cpu", "ddp_timeout", "seed", "data_seed"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_steps"),
+    *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "optim", "optim_args"),
+    *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "label_smoothing_factor"),
+    *("train_sampling_strategy", "remove_unused_columns", "label_names", "use_cache", "dataloader_drop_last"),
+    *("dataloader_num_workers", "dataloader_prefetch_factor", "dataloader_multiprocessing_context"),
+    *("per_device_eval_batch_size", "prediction_loss_only", "eval_on_start", "eval_do_concat_batches"),
+    *("include_for_metrics", "batch_eval_metrics", "metric_for_best_model", "greater_is_better"),
+    *("predict_with_generate", "generation_max_length", "generation_num_beams", "generation_config"),
+    *("load_best_model_at_end", "save_only_model", "save_total_limit", "disable_tqdm", "report_to"),
+    *("push_to_hub", "hub_token", "hub_private_repo", "hub_model_id", "hub_strategy", "hub_revision"),
+)
+_READ_BY_CALLBACKS = (
+    *("logging_strategy", "logging_steps", "logging_first_step", "eval_strategy", "eval_steps", "eval_delay"),
+    *("save_strategy", "save_steps", "run_name", "project", "logging_dir"),
+    *("trackio_space_id", "trackio_bucket_id", "trackio_static_space_id"),
+)
+_READ_BY_SCRIPTS = ("do_train", "do_eval", "do_predict", "resume_from_checkpoint", "local_rank")
+"""transformers' Trainer does not read these either."""
+_READ_UNDER_NEW_NAMES = (
+    *("evaluation_strategy", "warmup_ratio", "no_cuda", "adafactor", "include_inputs_for_metrics"),
+    *("per_gpu_train_batch_size", "per_gpu_eval_batch_size", "push_to_hub_model_id", "push_to_hub_token"),
+)
+READ = {*_MECHANICS, *_READ_BY_TRAINER, *_READ_BY_CALLBACKS, *_READ_BY_SCRIPTS, *_READ_UNDER_NEW_NAMES}
+_NEEDLESS = {
+    **dict.fromkeys(
+        ("eval_accumulation_steps", "eval_use_gather_object", "use_legacy_prediction_loop"),
+        "each batch's outputs move to the host at once",
     ),
-)
-_WITHOUT_EFFECT = (
-    *("use_liger_kernel", "auto_find_batch_size", "group_by_length", "sortish_sampler", "fsdp_config"),
-    *("bf16_full_eval", "fp16_full_eval", "torch_compile_mode", "torch_empty_cache_steps", "jit_mode_eval"),
-    *("use_ipex", "torchdynamo", "include_num_input_tokens_seen", "include_tokens_per_second"),
-)
-_REFUSED = (
-    *(
-        "neftune_noise_alpha",
-        "optim_target_modules",
-        "parallelism_config",
-        "accelerator_config",
-        "past_index",
+    **dict.fromkeys(
+        ("dataloader_pin_memory", "dataloader_persistent_workers", "dataloader_in_order"),
+        "batches are read in order, by processes that last an epoch, and abreast moves them",
     ),
-    *("ignore_data_skip", "tpu_num_cores", "use_mps_device", "push_to_hub_organization"),
-)
+    **dict.fromkeys(
+        ("log_level", "log_level_replica", "log_on_each_node", "debug"),
+        "abreast prints its own notices, and leaves transformers' logging as the script has set it",
+    ),
+    "restore_callback_states_from_checkpoint": "a resumed run always restores them",
+    "hub_always_push": "every checkpoint's upload is waited for",
+}
+"""The arguments whose reason in `abreast train`, which serves for the rest, does not hold for the Trainer."""
+
+
+def has_verdict(name: str) -> bool:
+    return name in READ or name in _NEEDLESS or isinstance(RULES.get(name), NotHonoured)
 
 
 def settings_of(args: Any) -> tuple[Settings, list[str]]:
     """Return the settings with notices, or refuse an argument that would train another model."""
-    given = {name: getattr(args, name, None) for name in _MECHANICS + _WITHOUT_EFFECT + _REFUSED}
-    given = {name: value for name, value in given.items() if value and value != "auto"}
-    if to_dict := getattr(given.get("accelerator_config"), "to_dict", None):
-        given["accelerator_config"] = to_dict()
-    if getattr(args, "cuda_graphs", None) is False:
+    mechanics = {name: getattr(args, name, None) for name in _MECHANICS}
+    given = {name: value for name, value in mechanics.items() if value and value != "auto"}
+    if mechanics["cuda_graphs"] is False:
         given["cuda_graphs"] = False
-    settings, notices = resolve(given)
+    unread = _unread(args)
+    if unknown := [name for name in unread if not has_verdict(name)]:
+        raise UsageError(f"abreast's Trainer does not know {', '.join(unknown)}. Leave that at its default.")
+    settings, notices = resolve(given | {name: unread[name] for name in unread if name not in _NEEDLESS})
+    notices += [f"{name}: not needed, as {_NEEDLESS[name]}." for name in unread if name in _NEEDLESS]
     sampling = getattr(args, "train_sampling_strategy", "random")
     if sampling not in ("random", "sequential"):
         notices.append(
@@ -52,5 +85,21 @@ def settings_of(args: Any) -> tuple[Settings, list[str]]:
         notices.append(
             "save_only_model: checkpoint-N holds only the model, and checkpoints/ what resuming needs."
         )
+    if args.optim_args and args.optim in ("adamw_torch", "adamw_torch_fused"):
+        notices.append("optim_args: no effect, as torch's AdamW takes none, in transformers either.")
     precision = "fp32" if settings.precision == "auto" else settings.precision  # as in the Trainer
     return settings.model_copy(update={"precision": precision, "seed": args.seed}), notices
+
+
+def _unread(args: Any) -> dict[str, Any]:
+    """Return the arguments that were set and are not read. The fields of a script's subclass are its own."""
+    unread = {}
+    for field in dataclasses.fields(Seq2SeqTrainingArguments):
+        name = field.name
+        if name in READ or not field.init or name.startswith("_") or not hasattr(args, name):
+            continue
+        value = getattr(args, name)
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if value not in (default, None, "", [], {}) and not (name in IS_DERIVED and IS_DERIVED[name](args)):
+            unread[name] = value.to_dict() if name == "accelerator_config" else value
+    return unread
