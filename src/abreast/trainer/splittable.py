@@ -1,16 +1,19 @@
 """Finds out whether the user's loss is a mean that can be split over micro-batches and recombined."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from abreast.cluster.devices import to_device
 from abreast.fast_paths.random_model import with_random_matrices
+from abreast.models.lora import base_model_of
+from abreast.trainer.loss_watch import LossWatch
 from abreast.trainer.reading import BatchReader, Key
 
 Counter = Callable[[Any, int], int]
@@ -33,30 +36,27 @@ def count_next_tokens(batch: Any, examples: int) -> int:
     return int((labels != -100).sum())
 
 
-def counters_for(batch: Any) -> list[Counter]:
+def predicts_next_token(model: Any) -> bool:
+    """Whether the model shifts its labels, so that no loss falls on a row's first token."""
+    model = base_model_of(model)
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        return False
+    is_listed = any(
+        kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for kind in type(model).__mro__
+    )
+    return is_listed or LOSS_MAPPING.get(getattr(model, "loss_type", "")) is ForCausalLMLoss
+
+
+def counters_for(model: Any, batch: Any) -> list[Counter]:
     """Return the counts that the loss may be a mean over. Where several fit, the first is the right one."""
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
     if labels is None or not torch.is_tensor(labels) or labels.is_floating_point():
         return [count_examples]
-    return (
-        [count_labels, count_next_tokens, count_examples]
-        if labels.ndim > 1
-        else [count_labels, count_examples]
-    )
-
-
-class _ClassWeightWatch(TorchFunctionMode):
-    """A few examples may all have classes of one weight, so the weights are looked for directly."""
-
-    has_seen = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in (functional.cross_entropy, functional.nll_loss) and kwargs.get("weight") is not None:
-            self.has_seen |= kwargs.get("reduction", "mean") == "mean"
-        return func(*args, **kwargs)
+    if labels.ndim < 2:
+        return [count_labels, count_examples]
+    if predicts_next_token(model):  # a loss that divides by num_items_in_batch fits any count
+        return [count_next_tokens, count_labels, count_examples]
+    return [count_labels, count_next_tokens, count_examples]
 
 
 @dataclass(frozen=True)
@@ -97,17 +97,21 @@ def find_counter(
         return "BatchNorm takes its statistics from a batch"
     if getattr(getattr(probe.model, "config", None), "output_router_logits", False):
         return "the router's loss is taken over a batch"
-    whole, parts, watch = reader[keys], [reader[[key]] for key in keys], _ClassWeightWatch()
+    whole, parts, watch = reader[keys], [reader[[key]] for key in keys], LossWatch()
 
     def gradient(batch: Any, count: int) -> torch.Tensor:
         return probe.gradient(lambda model, inputs: loss(model, inputs, count), batch)
 
-    for counter in counters_for(whole):
-        total, counts = counter(whole, len(keys)), [counter(part, 1) for part in parts]
+    def watched(count: int, model: Any, inputs: Any) -> torch.Tensor:
+        watch.follow(inputs)
         with watch:
-            together = gradient(whole, total)
-        if watch.has_seen:
-            return "it has class weights, so it is divided by the weights of a batch"
+            return loss(model, inputs, count)
+
+    for counter in counters_for(probe.model, whole):
+        total, counts = counter(whole, len(keys)), [counter(part, 1) for part in parts]
+        together = probe.gradient(functools.partial(watched, total), whole)
+        if watch.doubt:
+            return watch.doubt
         apart = sum(
             (count * gradient(part, count) for part, count in zip(parts, counts, strict=True) if count),
             torch.zeros_like(together),

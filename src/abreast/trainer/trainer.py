@@ -29,6 +29,7 @@ from abreast.trainer.destinations import locked_before_start
 from abreast.trainer.engine_setup import default_optimizer, default_scheduler
 from abreast.trainer.evaluation import run_batches, scored
 from abreast.trainer.loop import TrainerLoop
+from abreast.trainer.model_config import take_special_tokens, using_cache
 from abreast.trainer.model_device import place_model
 from abreast.trainer.outputs import TrainerOutputs
 from abreast.trainer.overrides import refuse_uncalled_methods, refuse_unsent_events
@@ -36,7 +37,7 @@ from abreast.trainer.placement import Placement
 from abreast.trainer.reading import model_columns, without_unused_columns
 from abreast.trainer.record import RunRecord
 from abreast.trainer.settings import settings_of
-from abreast.trainer.splittable import Counter, count_labels, count_next_tokens
+from abreast.trainer.splittable import Counter, count_labels, count_next_tokens, predicts_next_token
 from abreast.trainer.workers import on_workers, train_on_workers
 
 
@@ -155,6 +156,7 @@ class Trainer(TrainerOutputs):
                 self.model = self.callback_handler.model = self.call_model_init()
             place_model(self.model, self.args)
             require_trainable_module(self.model)
+            take_special_tokens(self.model, self.processing_class)
             if self.args.fp16:  # as in transformers. Without it, `TrainerLoop` trains such weights in fp32.
                 refuse_trained_float16(self.model)
             if Placement.of(self.args).workers:
@@ -221,13 +223,16 @@ class Trainer(TrainerOutputs):
         accepted = inspect.signature(self.compute_loss).parameters.values()
         if any(each.name == "num_items_in_batch" or each.kind is each.VAR_KEYWORD for each in accepted):
             options["num_items_in_batch"] = None if count is None else torch.as_tensor(count)
-        return self.compute_loss(model, dict(batch) if isinstance(batch, Mapping) else batch, **options)
+        with using_cache(model, self.args.use_cache):
+            return self.compute_loss(model, dict(batch) if isinstance(batch, Mapping) else batch, **options)
 
     def counter_of_own_batches(self, batch: Any) -> Counter | None:
         """Say what weighs a whole batch. The Trainer weighs all alike, unless the loss counts targets."""
         if not (isinstance(batch, Mapping) and torch.is_tensor(batch.get("labels"))):
             return None
-        if self._is_causal and not self._overrides("compute_loss"):
+        if predicts_next_token(self.model) and (
+            self.compute_loss_func or not self._overrides("compute_loss")
+        ):
             return count_next_tokens
         return count_labels if self.compute_loss_func else None
 
@@ -330,7 +335,8 @@ class Trainer(TrainerOutputs):
             loss, outputs = self.mean_loss(model, inputs, count, return_outputs=True)
             loss = loss.detach().mean()
         else:
-            outputs = model(**inputs)
+            with using_cache(model, self.args.use_cache):
+                outputs = model(**inputs)
         if prediction_loss_only:
             return loss, None, None
         if isinstance(outputs, Mapping):
