@@ -166,10 +166,26 @@ def fsdp_dtype_for_bytes(gathered: torch.dtype, device: torch.device) -> torch.d
     return gathered
 
 
+class _OnGradient:
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def __call__(self, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            self._action()
+
+
+def users_gradient_hooks(weight: Any) -> list[tuple[dict[int, Any], int, bool]]:
+    """Return each hook's table, its key there, and whether it takes the weight rather than the gradient."""
+    before, after = weight._backward_hooks or {}, weight._post_accumulate_grad_hooks or {}
+    found = [(before, key, False) for key, hook in before.items() if type(hook) is not _OnGradient]
+    return found + [(after, key, True) for key in after]
+
+
 def on_gradient(leaf: torch.Tensor, action: Callable[[], None]) -> ExitStack:
     """Call `action` whenever `leaf` gets a gradient that is not None, until the result is closed."""
     hooks = ExitStack()
-    hooks.enter_context(leaf.register_hook(lambda gradient: None if gradient is None else action()))
+    hooks.enter_context(leaf.register_hook(_OnGradient(action)))
     if torch.__version__ < "2.13":
         # torch 2.9 drops a weight's hooks when a Python function saves it under activation checkpointing.
         # Those that run after its accumulator stay, for as long as something holds the accumulator.

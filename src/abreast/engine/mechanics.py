@@ -14,6 +14,7 @@ from abreast.engine.shared_rows import paths_for_shared_rows
 from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.choose import verified_fast_paths
 from abreast.options import Precision, Settings
+from abreast.parallel.gradient_hooks import hooks_held_back
 from abreast.parallel.layout import Layout
 from abreast.planner.untraced import layout_from_weights
 
@@ -31,7 +32,8 @@ class Mechanics:
         """Try the fast paths for this setup. Every rank calls this."""
         turn_off_hub_kernels(setup.model)  # they would replace layers after the trials
         choose = paths_for_shared_rows if setup.layout.context_parallel > 1 else verified_fast_paths
-        return cls(setup.precision, setup.layout, choose(setup, ranks), setup.keeps_casts)
+        with hooks_held_back(setup.model.parameters()):
+            return cls(setup.precision, setup.layout, choose(setup, ranks), setup.keeps_casts)
 
 
 def mechanics_for_loop(model: nn.Module, settings: Settings, ranks: Ranks) -> tuple[Mechanics, list[str]]:

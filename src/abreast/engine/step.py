@@ -21,6 +21,7 @@ from abreast.errors import UsageError
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.cuda_graphs import CudaGraphs
 from abreast.fast_paths.graph_runner import GraphRunner
+from abreast.parallel.gradient_hooks import call_hooks, hooks_held_back
 from abreast.parallel.layout import OutOfMemoryError
 from abreast.parallel.randomness import dropout_seed
 from abreast.parallel.splitting import Splitter, equalize_counts, padded_tokens
@@ -90,7 +91,8 @@ class StepRunner:
         """
         multiplier = self.loss_scale.multiplier(sum(example.size.targets for example in examples))
         while True:
-            totals, too_large = self._accumulate(step, examples, collate, loss, multiplier)
+            with hooks_held_back(self.strategy.parameters) as has_hooks:
+                totals, too_large = self._accumulate(step, examples, collate, loss, multiplier)
             with self.strategy.waiting.running():
                 must_redo, *used = self.ranks.any_rank([bool(too_large), *self.strategy.used()])
             if not must_redo:
@@ -104,6 +106,8 @@ class StepRunner:
         before_update()
         learning_rate = float(self.strategy.optimizer.param_groups[0]["lr"] or 0)
         divisor = targets * multiplier / self.strategy.averaged_over
+        if has_hooks:
+            call_hooks(self.strategy.parameters, used, divisor)
         norm = apply_gradients(self.strategy, used, divisor, self.max_grad_norm)
         self.strategy.clear_gradients()
 

@@ -17,6 +17,7 @@ from abreast.compat.transformers import names_listed_for_fp32, turn_off_hub_kern
 from abreast.errors import UsageError
 from abreast.files import explained_writes
 from abreast.models.lora import base_model_of
+from abreast.parallel.gradient_hooks import refuse_hooks
 
 _SAMPLES_OF_A_WEIGHT = 4096
 
@@ -52,6 +53,7 @@ class ModelObject:
     @classmethod
     def store(cls, model: Any, folder: Path) -> "ModelObject":
         require_trainable_module(model)
+        refuse_hooks(model, "copying the model to the workers", "abreast.Trainer and abreast.Engine call it.")
         inner = base_model_of(model)
         if not isinstance(inner, transformers.PreTrainedModel):
             raise UsageError(

@@ -17,6 +17,7 @@ from abreast.compat.torch import on_gradient
 from abreast.errors import UsageError
 from abreast.options import Precision
 from abreast.parallel.blocks import checkpoint_activations
+from abreast.parallel.gradient_hooks import hooks_held_back, refuse_hooks
 from abreast.parallel.layout import Layout
 
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
@@ -131,4 +132,7 @@ def build_strategy(
 ) -> Strategy:
     if layout.activation_checkpointing:
         checkpoint_activations(model)
-    return pkgutil.resolve_name(_STRATEGIES[layout.strategy])(model, ranks, optimizer, layout, precision)
+    if layout.strategy == "fsdp":
+        refuse_hooks(model, "sharding it under fsdp", "Use strategy ddp or zero1.")
+    with hooks_held_back(model.parameters()):
+        return pkgutil.resolve_name(_STRATEGIES[layout.strategy])(model, ranks, optimizer, layout, precision)

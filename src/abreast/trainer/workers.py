@@ -12,6 +12,7 @@ from abreast.cluster.host_copies import on_host
 from abreast.cluster.signals import Interrupted
 from abreast.compat.torch import set_tf32, tf32_in_use
 from abreast.errors import UsageError
+from abreast.parallel.gradient_hooks import refuse_hooks
 from abreast.scripts.function import launch_function
 from abreast.trainer.model_device import off_the_gpu
 
@@ -50,6 +51,8 @@ def _on_first_rank(tf32: tuple[bool, bool], function: Callable[..., T], *argumen
 
 def train_on_workers(trainer: "Trainer", resume_from: Any, ignore_keys: Any) -> TrainOutput:
     """Train, and bring the weights, the state and what the callbacks noted back into this process."""
+    fix = "Start the script with `abreast run`, or give devices=1."
+    refuse_hooks(trainer.model, "copying the model to the workers", fix)
     output, weights, trainer.state, noted = on_workers(trainer, _train, resume_from, ignore_keys)
     trainer.model.load_state_dict(weights, strict=False)
     for callback, attributes in zip(trainer.callback_handler.callbacks, noted, strict=False):
