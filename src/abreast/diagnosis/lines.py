@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from abreast.diagnosis.collectors import restored
 from abreast.diagnosis.matching import Prefilter
+from abreast.diagnosis.patterns import RUN_WARNING
 from abreast.diagnosis.segments import data_start
 from abreast.diagnosis.sources import CHUNK_BYTES
 
@@ -67,7 +68,8 @@ def cleaned(text: bytes) -> bytes:
 def _lines(blocks: list[tuple[int, bytes]]) -> Iterator[tuple[int, str]]:
     for first, block in blocks:
         lines = enumerate(block.split(b"\n"), first)
-        yield from restored([(number, _text(line)) for number, line in lines if line])
+        kept = [each for each in lines if each[1] and not each[1].startswith(RUN_WARNING.encode())]
+        yield from restored([(number, _text(line)) for number, line in kept])
 
 
 def _text(line: bytes) -> str:

@@ -16,6 +16,8 @@ FINISH = (
     r"|(?i:training (is )?(finished|complete|done)\b|(finished|completed) training)|`Trainer.fit` stopped"
 )
 RESTART = r"will restart worker group|Restart \d+ of \d+|Restarting with |Setting OMP_NUM_THREADS environment"
+RUN_WARNING = "=== abreast: warning === "
+"""Starts a line of a log that the run went on after, whatever error it quotes."""
 NEW_ATTEMPT = r"^=== abreast: new attempt"
 """abreast appends to its rank logs, so what comes before this line belongs to an earlier attempt."""
 STOPPED = (

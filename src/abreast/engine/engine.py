@@ -94,6 +94,7 @@ class Engine:
         mechanics: Mechanics | None = None,
     ) -> None:
         _require_factories(optimizer, scheduler)
+        self.on_notice: Callable[[str], None] = _print_notice
         options = {
             "batch_size": batch_size,
             "shuffle": shuffle,
@@ -224,6 +225,7 @@ class Engine:
         note_progress()
         if self.runner.layout != layout:
             budget = f"micro_batch_tokens {self.runner.layout.micro_batch_tokens}"
+            budget += " and no CUDA graphs" * layout.graph_pool
             self._notify(f"Step {result.step} ran out of memory, and was redone with {budget}.")
         progress.steps, progress.epoch, progress.examples = result.step, step.epoch, step.end
         progress.finished_epochs = step.epoch + 1 if step.end == progress.epoch_size else step.epoch
@@ -351,7 +353,11 @@ class Engine:
 
     def _notify(self, *notices: str) -> None:
         for notice in notices if self.rank == 0 else ():
-            print(f"abreast: {notice}", file=sys.stderr)
+            self.on_notice(notice)
+
+
+def _print_notice(notice: str) -> None:
+    print(f"abreast: {notice}", file=sys.stderr)
 
 
 def _require_factories(optimizer: Any, scheduler: Any) -> None:

@@ -22,6 +22,7 @@ from abreast.planner.hardware import GIB
 from abreast.planner.plan import Plan, gib
 from abreast.redaction import redact
 from abreast.reporting.preview_text import preview_lines
+from abreast.reporting.warning_log import WarningLog
 from abreast.tasks.preview import Preview
 from abreast.training.job import Job
 
@@ -59,6 +60,8 @@ class Terminal:
         self._open_line = 0
         self._on_sagemaker = "TRAINING_JOB_NAME" in os.environ
         self.is_first_node = True
+        self.warnings = WarningLog()
+        """Every note and warning that was shown."""
         columns = (
             TextColumn("{task.description}"),
             BarColumn(24),
@@ -88,7 +91,12 @@ class Terminal:
         self._is_live = False
 
     def notice(self, text: str) -> None:
+        self.warnings.add(text)
         self.line("note", text, "dim")
+
+    def warning(self, text: str) -> None:
+        self.warnings.add(text)
+        self.line("warning", text, "bold yellow")
 
     def notices(self, notices: list[str]) -> None:
         for notice in notices:
@@ -128,7 +136,7 @@ class Terminal:
         self.line("recompute", f"activation checkpointing {state} ({reasons['activation_checkpointing']})")
         self.line("memory", f"{gib(plan.memory.total)} of {gib(plan.hardware.capacity_bytes)} on each device")
         for warning in job.warnings:
-            self.line("warning", warning, "bold yellow")
+            self.warning(warning)
 
     def print_data(
         self,
@@ -177,10 +185,11 @@ class Terminal:
                 self.notice(event["text"])
             case "fast paths":
                 self._show_fast_paths(event["paths"])
-            case "hang":
-                self.line("warning", event["text"], "bold yellow")
+            case "hang" | "warning":
+                self.warning(event["text"])
             case "stopping":
-                self.notice(f"{event['signal']}: saving at the end of this step. A second one stops at once.")
+                advice = "saving at the end of this step. A second one stops at once."
+                self.line("note", f"{event['signal']}: {advice}", "dim")
             case "stopped":
                 self.line(
                     "stopped", f"after step {event['step']:,}, which is saved. The same command resumes."

@@ -12,6 +12,7 @@ from abreast.reporting import HubUploads, Trackers, write_report
 from abreast.reporting.terminal import Terminal
 from abreast.run.objects import UserObjects
 from abreast.training.job import Attempt, Job
+from abreast.training.run_folder import RunFolder, write_json
 
 _MOST_STEPS_KEPT = 20_000
 
@@ -42,6 +43,7 @@ class _MainNodeReporters(Reporters):
         self.model_stage = hub.stage if hub.wants_models else None
         self.is_reported = False
         self._steps: list[dict[str, Any]] = []
+        self._summary: dict[str, Any] | None = None
         self._stride = 1
         self._fast_paths: dict[str, bool | str] = {}
         self._ranks: list[dict[str, Any]] = []
@@ -71,15 +73,27 @@ class _MainNodeReporters(Reporters):
 
     def finish(self, summary: dict[str, Any]) -> None:
         self._trackers.finish(summary)
-        self.report("finished")
+        self._report_finished(summary)
         _publish(self._hub, self._job, summary, self.terminal)
 
+    def add_late_warnings(self) -> None:
+        """The hub and the trackers may warn as they close, after the report has been written."""
+        if self._summary and self._summary["warnings"] != self.terminal.warnings.texts:
+            self._report_finished(self._summary)
+
+    def _report_finished(self, summary: dict[str, Any]) -> None:
+        """Only this process has heard every warning, so it completes the workers' summary."""
+        self._summary, summary["warnings"] = summary, self.terminal.warnings.texts
+        write_json(RunFolder(self._job.settings.output_dir).summary, summary)
+        self.report("finished")
+
     def report(self, outcome: Any, error: str | None = None) -> None:
-        job, self.is_reported = self._job, True
+        job, warnings, self.is_reported = self._job, self.terminal.warnings.texts, True
         try:
             write_report(
                 job.settings.output_dir,
-                job.plan_as_json() | {"fast_paths": self._fast_paths, "preview": job.preview()},
+                job.plan_as_json()
+                | {"fast_paths": self._fast_paths, "preview": job.preview(), "warnings": warnings},
                 outcome,
                 error,
                 steps=self._steps,
@@ -99,7 +113,10 @@ def open_reporters(
         return
     job, folder = attempt.job, settings.output_dir
     resumed_from = attempt.start.step if attempt.start else None
+    token = settings.token and settings.token.get_secret_value()
+    terminal.warnings.keep_in(folder, [token or None], is_resumed=bool(attempt.start))
     with ExitStack() as stack:
+        at_end = stack.enter_context(ExitStack())
         hub = stack.enter_context(HubUploads(settings, folder, terminal.notice))
         trackers = Trackers(
             job.settings,
@@ -111,6 +128,7 @@ def open_reporters(
             plan=job.plan_as_json(),
         )
         reporters = _MainNodeReporters(terminal, job, stack.enter_context(trackers), hub)
+        at_end.callback(reporters.add_late_warnings)
         try:
             yield reporters
         except BaseException as error:

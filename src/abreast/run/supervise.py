@@ -42,6 +42,8 @@ def supervise(attempt: Attempt, settings: Settings, nodes: Nodes, reporters: Rep
                     launch, train_on_this_rank, attempt, on_event=on_event, hang_timeout=settings.hang_timeout
                 )
             assert summary is not None
+            for of_node in nodes.gather(terminal.warnings.texts):
+                terminal.warnings.add(*of_node)
             return summary
         except OutOfMemoryError:
             tokens = min((count for counts in nodes.gather(too_large) for count in counts), default=0)

@@ -240,7 +240,7 @@ class TrainerLoop:
         self.engine.state.require_finite()
         self._take_losses()
         if self.args.load_best_model_at_end and (notice := self.checkpoints.load_best()):
-            self.record.tell(notice)
+            self.record.warn(notice)
         loss = sum(self._losses) / max(len(self._losses), 1)
         metrics = speed_metrics("train", started, num_samples=self._examples, num_steps=len(self._losses))
         metrics |= {"total_flos": state.total_flos, "train_loss": loss}

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from abreast.engine.engine import Engine
 
 _NOT_UPLOADED = ["checkpoint-*", "checkpoints/*", ".*", "_*", "report.html"]
+_NOT_UPLOADED += ["summary.json", "logs/rank-*.log"]  # their warnings may name local files
 
 
 def _write_json(path: Path, content: Any) -> None:
@@ -155,7 +156,8 @@ class TrainerOutputs:
         """Wait for a checkpoint's upload. One that failed must not end the training."""
         upload, self._upload = self._upload, None
         if upload is not None and (error := upload.exception()):
-            tell(f"A checkpoint was not uploaded: {error}")
+            record = getattr(self, "record", None)
+            (record.warn if record else tell)(f"A checkpoint was not uploaded: {error}")
 
     def _start_upload(
         self, folder: Path, message: str | None, token: str | None = None, revision: str | None = None

@@ -14,6 +14,7 @@ from abreast.engine.engine import Engine
 from abreast.launcher.rendezvous.join import describe_devices
 from abreast.parallel.update import StepResult
 from abreast.reporting import write_report
+from abreast.reporting.warning_log import WarningLog
 from abreast.scripts.supervise import tell
 from abreast.trainer.batching import Batching
 from abreast.training.run_folder import RunFolder
@@ -42,19 +43,27 @@ class RunRecord:
         self._tokens, self._seconds, self._clock = 0, 0.0, time.perf_counter()
         self._first_layout = engine.runner.layout
         self._by_rank: list[dict[str, Any]] = []
-        self._warnings: list[str] = []
         self._taken: list[str] = []
+        self._warnings = WarningLog()
+        engine.on_notice = self.warn
 
     def tell(self, text: str) -> None:
         if self._ranks.rank == 0:
             tell(text)
 
+    def warn(self, text: str) -> None:
+        self._warnings.add(text)
+        self.tell(text)
+
     def announce(self, notices: list[str]) -> None:
         mechanics, state = self._engine.runner.mechanics, self._trainer.state
         used = [name for name, outcome in self._engine.fast_paths.items() if outcome is True]
-        self._warnings = notices
+        if self._ranks.rank == 0:
+            secrets = [self._trainer.args.hub_token]
+            self._warnings.keep_in(self._folder.path, secrets, is_resumed=self._resumed_from is not None)
+        for notice in notices:
+            self.warn(notice)
         for line in [
-            *notices,
             f"{state.max_steps:,} steps of {self.batch_size:,} examples on {self._hardware}, under "
             f"{mechanics.layout.strategy} in {mechanics.precision}, {self._batching.description}.",
             f"Fast paths: {', '.join(used) or 'none'}.",
@@ -64,7 +73,7 @@ class RunRecord:
         if self._ranks.rank == 0:
             self._taken = self._folder.begin_without_record()
             for name in self._taken:
-                self.tell(
+                self.warn(
                     f"{self._folder.path / name} is yours, so it is kept and there is no new report.html."
                 )
             logged = [figures for figures in state.log_history if "train_runtime" not in figures]
@@ -108,6 +117,7 @@ class RunRecord:
             "train_seconds": self._seconds,
             "peak_memory_bytes": max(rank["peak_memory_bytes"] for rank in self._by_rank),
             "resumed_from_step": self._resumed_from,
+            "warnings": self._warnings.texts,
         }
         if self._ranks.rank == 0:
             self._folder.finish(summary)
@@ -137,5 +147,5 @@ class RunRecord:
             **asdict(self._first_layout),
             "reasons": {"micro_batch_tokens": self._batching.description},
             "fast_paths": self._engine.fast_paths,
-            "warnings": self._warnings,
+            "warnings": self._warnings.texts,
         }

@@ -71,6 +71,7 @@ class Loop:
             len(self.task.statistics),
             self.task.step_loss,
         )
+        self.engine.on_notice = self.notify
         self.is_done = False
         self.logger, self.checkpointing, self.evaluation = (
             MetricsLogger(self),

@@ -42,7 +42,6 @@ class MetricsLogger(Hook):
         self._pending: deque[StepResult] = deque()
         """Steps that the device has not finished."""
         self._last: StepResult | None = None
-        self._layout = loop.attempt.layout
         self._clock = time.perf_counter()
 
     def before_training(self) -> None:
@@ -54,11 +53,6 @@ class MetricsLogger(Hook):
         self._pending.append(result)
         while self._pending and self._pending[0].ready:
             self._count(self._pending.popleft())
-        if (layout := self.loop.engine.runner.layout) != self._layout:
-            budget = f"{layout.micro_batch_tokens:,} tokens a micro-batch"
-            budget += " and no CUDA graphs" * self._layout.graph_pool
-            self._layout = layout
-            self.loop.notify(f"Step {result.step} ran out of memory, and was redone with {budget}.")
 
     def after_training(self) -> None:
         self._wait_for_pending()
