@@ -28,7 +28,7 @@ def require_base_elsewhere(settings: Settings) -> None:
 def require_room(job: Job, settings: Settings, nodes: Nodes) -> None:
     """`settings` name all the data files, which the job's own do not."""
     ledger, ranks = Ledger(settings.output_dir), count_ranks(job, nodes)
-    beside = [*job.task.files_to_save(), *job.model_spec.processor_files]
+    beside = [*job.task.files_to_save(), *job.model_spec.stored_files]
     model = ledger.present([*MODEL_FILES, *(MERGED_FILES if settings.merge_lora else ())]) + beside
     if settings.merge_lora:
         model += [f"merged/{name}" for name in ("config.json", *beside)]
