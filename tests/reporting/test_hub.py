@@ -8,14 +8,19 @@ import time
 from collections import defaultdict
 from types import SimpleNamespace
 
+import peft
 import pytest
+import transformers
 import yaml
 from huggingface_hub import constants, hf_hub_download
-from support import reported
+from support import reported, tiny
 from support.hub import Hub, Repo, running_hub
 from support.reported import SUMMARY
 
+import abreast
+from abreast.checkpoints.manifest import Manifest
 from abreast.errors import UsageError
+from abreast.ownership.model_folder import model_of_run
 from abreast.reporting import HubUploads, UploadError, check_destinations
 from abreast.reporting.hub import repository as hub_repository
 from abreast.reporting.hub import uploads
@@ -82,9 +87,9 @@ def save_model(uploading, step):
     return folder
 
 
-def save_checkpoint(uploading, out, step):
+def save_checkpoint(uploading, out, step, state=None):
     shard = f"shard-{step}.safetensors"
-    manifest = json.dumps({"files": {shard: {}}, "history": {}})
+    manifest = Manifest(step, True, {shard: {}}, state or {}).text()
     folder = fill(out / f"checkpoints/step-{step}", {shard: "state", "manifest.json": manifest})
     uploading.checkpoint_saved(step, folder)
     return folder
@@ -98,9 +103,12 @@ def wait_until(condition):
 
 
 def test_the_check_makes_the_repository_and_says_who_can_see_it(hub, out):
-    (notice,) = check_destinations(pushing(out, hub_private_repo=True))
+    (notice,) = check_destinations(pushing(out))
     assert notice == f"The model goes to {hub.url}/me/tuned, which is private."
     assert hub.repos["me/tuned"].private
+    assert check_destinations(pushing(out, hub_model_id="open", hub_private_repo=False))[0].endswith(
+        "is public."
+    )
     assert check_destinations(pushing(out, hub_model_id="open"))[0].endswith("me/open, which is public.")
 
 
@@ -166,23 +174,113 @@ def test_only_the_model_and_its_card_go_up(hub, out, tmp_path, capfd):
 
 
 def test_an_adapter_goes_up_with_its_merged_model_and_no_local_path(hub, out, tmp_path):
-    adapter = {"adapter_config.json": "{}", "adapter_model.safetensors": "a", "merged/model.safetensors": "m"}
-    fill(out, adapter)
+    adapter = {
+        "adapter_config.json": json.dumps({"base_model_name_or_path": str(tmp_path), "r": 4}),
+        "adapter_model.safetensors": "a",
+        "merged/model.safetensors": "m",
+    }
+    fill(out, adapter | {"tokenizer.json": '{"vocab": ["/usr/bin"]}'})
+    fill(
+        out,
+        {
+            "config.json": json.dumps(
+                {"text_config": {"_name_or_path": str(tmp_path)}, "id2label": ["/Arts/Music"]}
+            )
+        },
+    )
     push(out, model=tmp_path, lora_r=4, merge_lora=True, hub_revision="trial")
     repo = hub.repos["me/tuned"]
     assert repo.files == {}
     assert repo.branches["trial"].keys() == {*adapter, *MODEL, "README.md"} - {"model.safetensors"}
     card = (out / "README.md").read_text()
-    assert 'AutoPeftModelForSequenceClassification.from_pretrained("me/tuned", revision="trial")' in card
+    assert 'PeftModel.from_pretrained(base, "me/tuned", revision="trial")' in card
     assert "base_model" not in card
-    assert str(tmp_path) not in card
+    files = repo.branches["trial"]
+    assert not [name for name, content in files.items() if str(tmp_path).encode() in content]
+    assert json.loads(files["adapter_config.json"]) == {"base_model_name_or_path": None, "r": 4}
+    assert (b"/Arts/Music" in files["config.json"], b"/usr/bin" in files["tokenizer.json"]) == (True, True)
+    assert str(tmp_path) in (out / "adapter_config.json").read_text()
+
+    fill(out, {"adapter_config.json": '{"base_model_name_or_path": "google-t5/t5-small"}'})
+    push(out, model="google-t5/t5-small", lora_r=4)
+    assert b"google-t5/t5-small" in repo.files["adapter_config.json"]
+    assert b'AutoPeftModelForSequenceClassification.from_pretrained("me/tuned")' in repo.files["README.md"]
 
 
-def test_older_weights_that_would_be_loaded_instead_are_removed(hub, out):
+def test_a_checkpoint_goes_up_whole_and_without_local_paths(hub, out):
+    task = fill(out, {"own.py": ""}) / "own.py"
+    recipe = {"task": f"{task}:Own", "settings": {"model": str(out), "source_prefix": "/no_think </a/b>"}}
+    state = {"recipe": recipe, "origin": f"{out}/gone", "warnings": [f"A row of {out}/a.csv, line 3."]}
+    with HubUploads(pushing(out, hub_strategy="checkpoint"), out, lambda line: None) as uploading:
+        save_checkpoint(uploading, out, 1, state)
+        uploading.finish(SUMMARY, FACTS)
+    assert Manifest.parse(hub.repos["me/tuned"].files["last-checkpoint/manifest.json"], "").state == {
+        "recipe": {"task": "***:Own", "settings": recipe["settings"] | {"model": "***"}},
+        "origin": "***",
+        "warnings": ["A row of ***, line 3."],
+    }
+
+
+def test_a_trainers_repository_is_private_and_keeps_paths_and_edits(hub, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        tiny.save_model(tmp_path / "b", "llama", "causal-lm")
+    )
+    arguments = abreast.TrainingArguments(str(tmp_path / "mine"), hub_token=Hub.TOKEN, use_cpu=True)
+    trainer = abreast.Trainer(
+        peft.get_peft_model(base, peft.LoraConfig(r=2)),
+        arguments,
+        processing_class=transformers.AutoTokenizer.from_pretrained(tmp_path / "b"),
+    )
+    trainer.push_to_hub()
+    repo = hub.repos["me/mine"]
+    assert repo.private
+    assert {"README.md", "adapter_config.json", "tokenizer_config.json"} <= repo.files.keys()
+    assert not [name for name, content in repo.files.items() if str(tmp_path).encode() in content]
+    repo.files["README.md"] = b"Edited on the hub."
+    trainer.push_to_hub(tags=["new"])
+    assert repo.files["README.md"] == b"Edited on the hub."
+
+
+def test_all_that_a_save_wrote_goes_up_and_takes_the_place_of_the_earlier_model(hub, tmp_path):
+    older = {"model-00001-of-00001.safetensors": "w", "modules.json": "[]", "1_Pooling/config.json": "{}"}
+    for files in ({"config.json": "{}"} | older, MODEL):
+        with model_of_run(out := tmp_path / "tuned") as stage:
+            fill(stage, files)
+        push(out)
+        assert hub.repos["me/tuned"].files.keys() == {*files, "README.md"}
+
+
+def test_the_weights_of_a_releases_upload_are_replaced_and_its_card_is_not(hub, out):
     older = ["model.safetensors.index.json", "model-00001-of-00001.safetensors", "adapter_config.json"]
-    hub.repos["me/tuned"] = Repo(branches={"main": dict.fromkeys([*older, "LICENSE"], b"old")})
+    files = dict.fromkeys([*older, "LICENSE", "README.md"], b"old")
+    hub.repos["me/tuned"] = repo = Repo(branches={"main": files}, history=[("End of training", "Run 0", {})])
     push(out)
-    assert hub.repos["me/tuned"].files.keys() == {*MODEL, "README.md", "LICENSE"}
+    assert (repo.files.keys(), repo.files["README.md"]) == ({*MODEL, "README.md", "LICENSE"}, b"old")
+
+
+def test_no_file_of_the_users_is_replaced_or_deleted(hub, out):
+    mine = dict.fromkeys(["README.md", "spiece.model", "chat_template.jinja"], b"mine")
+    hub.repos["me/tuned"] = repo = Repo(branches={"main": mine | {"model.safetensors": b"mine"}})
+    with pytest.raises(UsageError, match=r"would replace model\.safetensors"):
+        check_destinations(pushing(out))
+    push(out, hub_revision="trial")
+    assert (repo.files["model.safetensors"], repo.branches["trial"]["model.safetensors"]) == (
+        b"mine",
+        b"weights",
+    )
+
+    hub.repos["me/tuned"] = repo = Repo(branches={"main": dict(mine)})
+    told = []
+    with HubUploads(pushing(out), out, told.append) as uploading:
+        uploading.finish(SUMMARY, FACTS)
+    assert {name: repo.files[name] for name in mine} == mine
+    assert {line.split()[0] for line in told[1:]} == mine.keys()
+
+    repo.files["config.json"] = b"edited"
+    push(fill(out, {"model.safetensors": "newer"}))
+    assert (repo.files["config.json"], repo.files["model.safetensors"]) == (b"edited", b"newer")
+    with pytest.raises(UploadError, match=r"would replace config\.json"):
+        push(fill(out, {"config.json": '{"hidden_size": 8}'}))
 
 
 @pytest.mark.parametrize(
@@ -235,6 +333,9 @@ def test_a_failed_upload_is_mended_by_a_rerun_and_a_further_one_changes_nothing(
     repo.files["README.md"] = b"Edited on the hub."
     push(out)
     assert (repo.commits, repo.files["README.md"]) == (["End of training"], b"Edited on the hub.")
+    push(out, SUMMARY | {"steps": 8})
+    assert repo.files.pop("README.md") == b"Edited on the hub."
+    push(out, SUMMARY | {"steps": 7})
     push(out, SUMMARY | {"steps": 8})
     assert b"| steps | `8` |" in repo.files["README.md"]
 

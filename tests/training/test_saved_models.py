@@ -18,7 +18,8 @@ from abreast.errors import UsageError
 from abreast.models.added_tokens import AddedTokens
 from abreast.models.loading import build_model
 from abreast.models.saving import names_to_save, save_model
-from abreast.reporting.hub.loading_code import loading_code
+from abreast.reporting.hub.loading_code import LOCAL_BASE, loading_code
+from abreast.reporting.hub.local_paths import public_content
 from abreast.reporting.hub.model_files import model_files
 from abreast.run.identity import as_begun, run_record
 from abreast.tasks.classification import Classification
@@ -91,12 +92,16 @@ def by_the_card(job, folder):
     repository, model_spec = folder.with_name(f"{folder.name}-repository"), job.model_spec
     for name, file in model_files(folder, job.settings).items():
         (repository / name).parent.mkdir(parents=True, exist_ok=True)
-        (repository / name).write_bytes(file.read_bytes())
+        content = public_content(name, file)
+        content = content if isinstance(content, bytes) else content.read_bytes()
+        assert job.settings.model.encode() not in content
+        (repository / name).write_bytes(content)
     facts = {"auto_class": model_spec.auto_class}
     if model_spec.grows:
         facts["grown_vocabulary"] = model_spec.vocabulary
     defined = {}
-    exec(loading_code(str(repository), folder, job.settings, facts), defined)
+    code = loading_code(str(repository), folder, job.settings, facts)
+    exec(code.replace(LOCAL_BASE, job.settings.model), defined)
     return defined["model"]
 
 

@@ -99,7 +99,7 @@ class ModelOptions(Options):
     bnb_4bit_use_double_quant: bool = False
     """With `load_in_4bit`, quantise the scales of the 4-bit weights too."""
     merge_lora: bool = False
-    """Also save the model with the adapter merged in, under `merged/`."""
+    """Also save the model with the adapter merged in, under `merged/`, in fp32 or `save_dtype`."""
 
 
 class DataOptions(Options):
@@ -342,7 +342,7 @@ class ReportingOptions(Options):
     hub_model_id: str | None = None
     """The repository, as `name` or `owner/name`. By default the name of `output_dir`."""
     hub_private_repo: bool | None = None
-    """Whether a new repository is private. By default it is not, unless its organization says so."""
+    """Whether a new repository is private. It is, unless this is false."""
     hub_strategy: Literal["end", "every_save", "checkpoint", "all_checkpoints"] = "every_save"
     """Upload the final model alone, the model at each save too, or also the last or every checkpoint."""
     hub_revision: str | None = None

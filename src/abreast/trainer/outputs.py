@@ -15,9 +15,12 @@ from abreast.checkpoints.locks import locked_folder
 from abreast.cluster.ranks import join_ranks
 from abreast.files import staged_in
 from abreast.models.any_module import origin_of, write_module
+from abreast.options import Settings
 from abreast.ownership.ledger import Ledger
 from abreast.ownership.model_folder import model_of_run, model_on_request
 from abreast.ownership.names import CARD
+from abreast.reporting.hub.model_files import folder_files, superseded_by
+from abreast.reporting.hub.repository import RETRY_SECONDS, Repository
 from abreast.scripts.supervise import tell
 from abreast.trainer.placement import Placement
 
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
     from abreast.engine.engine import Engine
 
 _NOT_UPLOADED = ["checkpoint-*", "checkpoints/*", ".*", "_*", "report.html"]
-_NOT_UPLOADED += ["summary.json", "logs/rank-*.log"]  # their warnings may name local files
+_NOT_UPLOADED += ["summary.json", "failure.json", "logs/rank-*.log"]  # their warnings may name local files
 
 
 def _write_json(path: Path, content: Any) -> None:
@@ -137,14 +140,17 @@ class TrainerOutputs:
         return upload.result() if blocking else upload
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
-        args = self.args
         if self.hub_model_id is None and self.is_world_process_zero():
-            self.hub_model_id = huggingface_hub.create_repo(
-                args.hub_model_id or Path(args.output_dir).absolute().name,
-                token=token or args.hub_token,
-                private=args.hub_private_repo if private is None else private,
-                exist_ok=True,
-            ).repo_id
+            private = self.args.hub_private_repo if private is None else private
+            self.hub_model_id = self._repository(token, None, private).id
+
+    def _repository(self, token: str | None, revision: str | None, private: bool | None = None) -> Repository:
+        args = self.args
+        options = {"hub_model_id": self.hub_model_id or args.hub_model_id, "output_dir": args.output_dir}
+        options |= {"token": token or args.hub_token, "hub_revision": revision or args.hub_revision}
+        return Repository(
+            Settings.model_validate(options | {"hub_private_repo": private}), RETRY_SECONDS, tell
+        )
 
     def upload_checkpoint(self, folder: Path) -> None:
         """Start to upload the model of a checkpoint, if `hub_strategy` asks for that."""
@@ -162,11 +168,8 @@ class TrainerOutputs:
     def _start_upload(
         self, folder: Path, message: str | None, token: str | None = None, revision: str | None = None
     ) -> Future[Any]:
-        return huggingface_hub.HfApi(token=token or self.args.hub_token).upload_folder(
-            repo_id=str(self.hub_model_id),
-            folder_path=folder,
-            commit_message=message,
-            revision=revision or self.args.hub_revision,
-            ignore_patterns=_NOT_UPLOADED,
-            run_as_future=True,
-        )
+        def upload() -> Any:
+            files = folder_files(folder, _NOT_UPLOADED)
+            return self._repository(token, revision).commit(message or "Upload", files, superseded_by(files))
+
+        return huggingface_hub.HfApi().run_as_future(upload)

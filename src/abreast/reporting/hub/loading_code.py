@@ -6,8 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from abreast.options import Settings
+from abreast.ownership.names import ADAPTER_CONFIG
+from abreast.ownership.unrecorded import read_object
+from abreast.reporting.hub.local_paths import is_local
 from abreast.reporting.hub.model_files import holds_adapter
 
+LOCAL_BASE = "path/to/the/base/model"
+"""Stands for a base model that is not on the hub, and that the uploaded adapter does not name."""
 _PEFT_CLASSES = re.compile("(Seq2SeqLM|CausalLM|(Sequence|Token)Classification|QuestionAnswering)$")
 
 
@@ -20,16 +25,19 @@ def loading_code(repo_id: str, folder: Path, settings: Settings, facts: Mapping[
         return (
             f"from transformers import {auto_class}\n\nmodel = {auto_class}.from_pretrained({source}{trust})"
         )
-    if (folder / "base_config").exists():
-        from_peft, from_transformers = ["PeftConfig", "PeftModel"], ["AutoConfig", auto_class]
-        lines = [
-            f"adapter = PeftConfig.from_pretrained({source})",
-            f'config = AutoConfig.from_pretrained({source}, subfolder="base_config"{trust})',
-            f"base = {auto_class}.from_pretrained(",
-            "    adapter.base_model_name_or_path, revision=adapter.revision, config=config, "
-            f"ignore_mismatched_sizes=True{trust}",
-            ")",
-        ]
+    base = read_object(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    has_base_config, is_base_named = (folder / "base_config").exists(), bool(base) and not is_local(str(base))
+    if has_base_config or not is_base_named:
+        from_peft, from_transformers, lines, arguments = ["PeftModel"], [auto_class], [], [f'"{LOCAL_BASE}"']
+        if is_base_named:
+            from_peft.insert(0, "PeftConfig")
+            lines.append(f"adapter = PeftConfig.from_pretrained({source})")
+            arguments = ["adapter.base_model_name_or_path", "revision=adapter.revision"]
+        if has_base_config:
+            from_transformers.insert(0, "AutoConfig")
+            lines.append(f'config = AutoConfig.from_pretrained({source}, subfolder="base_config"{trust})')
+            arguments += ["config=config", "ignore_mismatched_sizes=True"]
+        lines += [f"base = {auto_class}.from_pretrained(", f"    {', '.join(arguments)}{trust}", ")"]
         if rows := facts.get("grown_vocabulary"):
             lines.append(f"base.resize_token_embeddings({rows})")
         lines.append(f"model = PeftModel.from_pretrained(base, {source})")

@@ -1,6 +1,5 @@
 """The README of an uploaded model: what it is, how to load it, how it was trained and what it scored."""
 
-import os
 import re
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -12,6 +11,7 @@ import yaml
 from abreast.options import Settings
 from abreast.options.settings import MathematicsOptions
 from abreast.reporting.hub.loading_code import loading_code
+from abreast.reporting.hub.local_paths import is_local
 from abreast.reporting.hub.model_files import holds_adapter
 from abreast.reporting.sanitize import public_settings
 from abreast.version import VERSION
@@ -65,7 +65,7 @@ def model_card(
 
 
 def _on_the_hub(name: str | None) -> str | None:
-    return name if name and _HUB_NAME.fullmatch(name) and not os.path.exists(name) else None
+    return name if name and _HUB_NAME.fullmatch(name) and not is_local(name) else None
 
 
 def _training(settings: Settings, summary: Mapping[str, Any]) -> dict[str, Any]:

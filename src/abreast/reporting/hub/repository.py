@@ -1,24 +1,30 @@
 """Commits to one repository on the hub. It retries, since the hub's client retries only file transfers."""
 
 import time
-from collections.abc import Callable, Mapping
-from fnmatch import fnmatch
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import httpx, parse_ratelimit_headers  # httpx2 from version 2 of the client
 
+from abreast.checkpoints.manifest import MANIFEST
 from abreast.errors import UsageError
 from abreast.options import Settings
+from abreast.ownership.names import ENTRY_FILES, WEIGHTS, matching
+from abreast.reporting.hub.contents import Contents, checksums_of, description_of
+from abreast.reporting.hub.local_paths import public_content
 from abreast.reporting.sanitize import cause_of, public_text
 
+RETRY_SECONDS = 600
+"""How long an upload may wait for the hub, which is two of its rate-limit windows."""
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 _BACKOFF_SECONDS = (1, 2, 4, 8, 16)
 _TRANSIENT_STATUSES = (408, 409, 412, 429)  # 409 and 412 mean that another commit got in the way
 _CONNECTION_ERRORS = (httpx.TimeoutException, httpx.NetworkError, httpx.RemoteProtocolError, ConnectionError)
+_WEIGHTS = (*WEIGHTS, "pytorch_model*.bin", "adapter_model.bin")
 
 Result = TypeVar("Result")
 
@@ -33,9 +39,11 @@ class Repository:
             raise UsageError(f"push_to_hub needs a hub token. {_LOG_IN}")
         self._api, self._branch = hub.HfApi(token=token), settings.hub_revision
         self.id = settings.hub_model_id or settings.output_dir.resolve().name
+        self._notify, self._kept = notify, set[str]()
         self._retry = partial(_with_retries, max_seconds=retry_seconds, notify=notify)
         try:
-            self.is_private = self._retry(lambda: self._open(settings.hub_private_repo))
+            self.is_private = self._retry(lambda: self._open(settings.hub_private_repo is not False))
+            contents = self._retry(lambda: Contents(self._api, self.id, self._branch))
         except Exception as error:
             raise UsageError(
                 public_text(f"push_to_hub: {self._refusal(error, settings)}", settings)
@@ -45,12 +53,20 @@ class Repository:
                 f"hub_private_repo is true, but {self.url} exists and is public. Make it private in its "
                 "settings, or give another hub_model_id."
             )
+        self._refuse_users(contents, matching(contents.files, _WEIGHTS))
+
+    def _refuse_users(self, contents: Contents, names: Collection[str]) -> None:
+        if name := next(filter(contents.is_users, names), None):
+            raise UsageError(
+                f"push_to_hub would replace {name} in {self.url}, and abreast did not upload it as it is "
+                "now. Give another hub_model_id, or delete that file there."
+            )
 
     @property
     def url(self) -> str:
         return f"{self._api.endpoint}/{self.id}" + (f"/tree/{self._branch}" if self._branch else "")
 
-    def _open(self, private: bool | None) -> bool:
+    def _open(self, private: bool) -> bool:
         hub.utils.validate_repo_id(self.id)
         self.id = self._api.create_repo(self.id, private=private, exist_ok=True).repo_id
         self._api.auth_check(self.id, write=True)
@@ -70,27 +86,50 @@ class Repository:
             return f"the token may not write to {self.id}. Check the owner in hub_model_id. {_LOG_IN}"
         return f"cannot use {self.id} at {self._api.endpoint} ({cause_of(error, settings)})."
 
-    def has_commit(self, description: str) -> bool:
-        commits = self._retry(lambda: self._api.list_repo_commits(self.id, revision=self._branch))
-        return any(description in commit.message for commit in commits)
+    def commit(self, title: str, files: Mapping[str, Path], replacing: Collection[str]) -> hub.CommitInfo:
+        """Upload `files` without local paths, in one commit that deletes the others that match `replacing`.
 
-    def commit(
-        self, title: str, files: Mapping[str, Path], replacing: list[str], description: str = ""
-    ) -> None:
-        """Upload `files` in one commit, which also deletes other files that match `replacing`."""
+        A file that somebody else has written there stays, unless the model needs its place, which is refused.
+        """
+        public = {name: public_content(name, file) for name, file in files.items()}
+        checksums = {name: checksums_of(content) for name, content in public.items()}
         # A retry after a lost response adds no second commit, since the client skips unchanged files.
-        self._retry(lambda: self._commit(title, files, replacing, description))
+        return self._retry(lambda: self._commit(title, public, checksums, replacing))
 
-    def _commit(self, title: str, files: Mapping[str, Path], replacing: list[str], description: str) -> None:
-        others = set(self._api.list_repo_files(self.id, revision=self._branch)) - set(files)
-        stale = [name for name in sorted(others) if any(fnmatch(name, pattern) for pattern in replacing)]
-        self._api.create_commit(
+    def _commit(
+        self,
+        title: str,
+        files: Mapping[str, Path | bytes],
+        checksums: Mapping[str, list[str]],
+        replacing: Collection[str],
+    ) -> hub.CommitInfo:
+        head = self._api.model_info(self.id, revision=self._branch).sha
+        contents = Contents(self._api, self.id, self._branch)
+        stale = [name for name in matching(sorted(contents.files), replacing) if name not in files]
+        kept = [
+            name for name in files if contents.is_users(name) and contents.files[name] not in checksums[name]
+        ]
+        # The others were edited from the very version that would go up again, so they are still right.
+        outdated = [name for name in kept if not contents.was_uploaded(name, checksums[name])]
+        self._refuse_users(contents, list(filter(_defines_a_model, [*stale, *outdated])))
+        added = {name: content for name, content in files.items() if name not in kept}
+        deleted = [name for name in stale if not contents.is_users(name)]
+        commit = self._api.create_commit(
             self.id,
-            [*map(hub.CommitOperationDelete, stale), *map(hub.CommitOperationAdd, files, files.values())],
+            [*map(hub.CommitOperationDelete, deleted), *map(hub.CommitOperationAdd, added, added.values())],
             commit_message=title,
-            commit_description=description,
+            commit_description=description_of({name: checksums[name] for name in added}),
             revision=self._branch,
+            parent_commit=head,  # so that an edit in the meantime is seen by the retry
         )
+        for name in sorted({*outdated, *stale} - {*deleted} - self._kept):
+            self._notify(f"{name} in {self.url} is kept, since abreast did not upload it as it is now.")
+            self._kept.add(name)
+        return commit
+
+
+def _defines_a_model(name: str) -> bool:
+    return bool(matching([PurePosixPath(name).name], [*_WEIGHTS, *ENTRY_FILES, "tokenizer.json", MANIFEST]))
 
 
 def _with_retries(call: Callable[[], Result], max_seconds: float, notify: Callable[[str], None]) -> Result:

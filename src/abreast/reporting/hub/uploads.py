@@ -1,6 +1,5 @@
 """Uploads a run's saves in the background, and then its final model."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
 
 SECONDS_TO_ANSWER = 120
 _CHECK_RETRY_SECONDS = 10
-_UPLOAD_RETRY_SECONDS = 600  # two of the hub's rate-limit windows
 
 
 class UploadError(JobError):
@@ -138,9 +136,9 @@ class HubUploads:
 
     @cached_property
     def _repository(self) -> "Repository":
-        from abreast.reporting.hub.repository import Repository
+        from abreast.reporting.hub.repository import RETRY_SECONDS, Repository
 
-        return Repository(self._settings, _UPLOAD_RETRY_SECONDS, self._notify)
+        return Repository(self._settings, RETRY_SECONDS, self._notify)
 
     def _upload_final_model(self, summary: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         repository, card = self._repository, self._output_dir / "README.md"
@@ -150,11 +148,7 @@ class HubUploads:
             Ledger(self.stage).write(card.name, text)
             card = self.stage / card.name
         files = model_files(self._output_dir, self._settings)
-        totals = json.dumps([summary["steps"], summary["train_seconds"]])
-        mark = f"Run {hashlib.sha256(totals.encode()).hexdigest()[:12]}"
-        if not repository.has_commit(mark):  # or a rerun would undo edits to the card
-            files[card.name] = card
-        repository.commit("End of training", files, superseded_by(files), description=mark)
+        repository.commit("End of training", files | {card.name: card}, superseded_by(files))
 
     def _drop(self, is_unwanted: Callable[[_Save], bool]) -> None:
         with self._lock:
