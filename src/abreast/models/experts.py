@@ -7,7 +7,7 @@ from typing import Any
 from abreast.errors import UsageError
 from abreast.options import Settings
 
-_PARTS = {
+_PARTS: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3"), ("gate_up_proj",)],
     "gate_proj": [("gate_proj",)],
     "up_proj": [("up_proj",)],
