@@ -12,7 +12,7 @@ _COUNT_FROM_PADDING = {
 
 
 class Positions(NamedTuple):
-    count: int
+    tokens: int
     """The tokens that the model was made for."""
     is_hard_limit: bool
     """Whether the model fails on more. One with rotary positions only reads them badly."""

@@ -27,7 +27,7 @@ class Vocabulary:
         self.size: int = max(getattr(config, "vocab_size", 0), len(tokenizer) if tokenizer is not None else 0)
         stated = getattr(tokenizer, "model_max_length", 0)
         inputs, targets = positions_of(config, "encoder", stated), positions_of(config, "decoder", stated)
-        self.positions: int | None = inputs.count if inputs.is_hard_limit else None
+        self.positions: int | None = inputs.tokens if inputs.is_hard_limit else None
         """The longest input that the model can take, if it has such a limit."""
         self.max_length = self._limited(settings, "max_length", inputs)
         self.max_target_length = self._limited(settings, "max_target_length", targets)
@@ -40,14 +40,14 @@ class Vocabulary:
         """The tokens to allow for a target where the data does not show more."""
 
     def _limited(self, settings: Settings, option: str, positions: Positions) -> int:
-        length = getattr(settings, option) or positions.count
-        if not positions.is_hard_limit or length <= positions.count:
+        length = getattr(settings, option) or positions.tokens
+        if not positions.is_hard_limit or length <= positions.tokens:
             return length
         if option in settings.model_fields_set:
             self.notices.append(
-                f"{option} is {positions.count}, not {length}: the model has no more positions."
+                f"{option} is {positions.tokens}, not {length}: the model has no more positions."
             )
-        return positions.count
+        return positions.tokens
 
     @property
     def tokenizer(self) -> Any:
