@@ -93,8 +93,20 @@ SHARDED = {"config.json": "old", "model-1-of-2.safetensors": "", "model.safetens
         ({}, ADAPTER | {"modules.json": "", "1_Pooling/config.json": ""}, WHOLE, {}),
         ({}, WHOLE | TOKENIZER | {"chat_template.jinja": ""}, WHOLE | TOKENIZER, {}),
         ({}, WHOLE | TOKENIZER, WHOLE, TOKENIZER),
+        (
+            {},
+            TOKENIZER | {"config.json": '{"vocab_size": 8}'},
+            WHOLE | {"config.json": '{"vocab_size": 9}'},
+            {},
+        ),
     ],
-    ids=["another's shards", "our adapter", "our chat template", "the only tokenizer"],
+    ids=[
+        "another's shards",
+        "our adapter",
+        "our chat template",
+        "the only tokenizer",
+        "another model's tokenizer",
+    ],
 )
 def test_a_save_on_request_replaces_the_model_that_was_there(tmp_path, theirs, ours, saved, kept):
     save(model_on_request(tmp_path), ours)

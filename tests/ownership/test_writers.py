@@ -122,6 +122,20 @@ def test_a_run_within_its_data_does_not_read_its_outputs(tmp_path, inputs, train
     assert train(**options, max_steps=2)["resumed_from_step"] == 1
 
 
+def test_export_and_predict_replace_no_base_checkpoint_or_file_of_the_user(out, tmp_path, inputs):
+    with pytest.raises(abreast.UsageError, match="holds the base model"):
+        abreast.export(out / "merged", inputs.chatty, overwrite_output_dir=True)
+    theirs = shutil.copytree(inputs.plain, tmp_path / "checkpoint-2")
+    for name in ("trainer_state.json", "predictions.jsonl"):
+        (theirs / name).write_text("{}")
+    before = contents(theirs)
+    with pytest.raises(abreast.UsageError, match="belongs to a run"):
+        abreast.export(out, theirs, merge_lora=True, overwrite_output_dir=True)
+    with pytest.raises(abreast.UsageError, match="not written by abreast"):
+        abreast.predict(model=out, output_dir=theirs, overwrite_output_dir=True, devices=1)
+    assert contents(theirs) == before
+
+
 def test_a_linked_log_is_refused_by_train_and_by_run(out, tmp_path, train, capsys):
     (tmp_path / "script.py").write_text("print(1)")
     (out / "logs/rank-0.log").unlink()
@@ -140,6 +154,8 @@ def test_an_adapter_is_saved_beside_its_base_which_stays_as_it_was(tmp_path, inp
     trainer.train()
     trainer.save_model()
     trainer.engine.save(base)
+    with pytest.raises(abreast.UsageError, match="base model of this adapter"):
+        trainer.engine.save(base / "model.safetensors")
     assert contents(base).items() >= before.items()
     assert not (base / "chat_template.jinja").exists()
     assert transformers.AutoTokenizer.from_pretrained(base / "adapter_files").chat_template

@@ -7,11 +7,13 @@ import torch
 import transformers
 
 from abreast.checkpoints.locks import locked_folder
+from abreast.errors import UsageError
 from abreast.files import written_whole
 from abreast.models.origin import Origin
 from abreast.models.saving import write_tensors
 from abreast.models.stored_tensors import StoredTensors, Weights
-from abreast.ownership.model_folder import model_on_request
+from abreast.ownership.model_folder import is_folder, model_on_request
+from abreast.ownership.names import ANY_WHOLE_WEIGHTS, matching
 
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
@@ -26,6 +28,9 @@ def save_weights(model: Any, weights: Weights, path: Path, owner: str) -> None:
         with locked_folder(path, owner), model_on_request(path, origin_of(model)) as stage:
             write_module(model, weights, stage)
         return
+    is_of_base = matching([path.name], ANY_WHOLE_WEIGHTS) and is_folder(origin_of(model), path.parent)
+    if is_of_base and hasattr(model, "peft_config") and path.exists():
+        raise UsageError(f"{path} is the base model of this adapter. Save to another file, or to a folder.")
     with written_whole(path) as partial:
         if path.suffix == ".safetensors":
             write_tensors(weights, partial)

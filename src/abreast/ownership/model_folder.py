@@ -15,6 +15,7 @@ from abreast.files import staged_in
 from abreast.ownership.ledger import Ledger
 from abreast.ownership.names import (
     ADAPTER_CONFIG,
+    ANY_WHOLE_WEIGHTS,
     CARD,
     CHAT_TEMPLATES,
     MERGED_FILES,
@@ -28,7 +29,6 @@ from abreast.ownership.unrecorded import read_object
 
 ADAPTER_FILES = "adapter_files"
 """The folder for an adapter's tokenizer and configs, when those of its base model have their places."""
-_ANY_WHOLE_WEIGHTS = (*WHOLE_WEIGHTS, "pytorch_model*.bin")
 
 
 @contextmanager
@@ -61,11 +61,18 @@ def model_on_request(folder: Path, origin: str | None = None, *, is_export: bool
     """
     with staged_in(folder) as stage:
         yield stage
-        ledger, is_origin = Ledger(folder, "request"), _is_folder(origin, folder)
-        is_adapter = (stage / ADAPTER_CONFIG).exists()
-        if is_adapter and (is_origin or _is_base(folder, stage)) and ledger.present(_ANY_WHOLE_WEIGHTS):
+        ledger, is_origin = Ledger(folder, "request"), is_folder(origin, folder)
+        if (
+            _is_adapter(stage)
+            and (is_origin or _is_base(folder, stage))
+            and ledger.present(ANY_WHOLE_WEIGHTS)
+        ):
             _make_way_for_base(stage)
-            leaving, problem = [], None
+            earlier = [name for name in ledger.names(is_model=True) if name.startswith(f"{ADAPTER_FILES}/")]
+            leaving, problem = (
+                list(filter(ledger.owns, earlier if (stage / ADAPTER_FILES).exists() else [])),
+                None,
+            )
         else:
             leaving = _superseded(ledger, stage, is_origin=is_origin, is_export=is_export)
             problem = _problem(ledger, stage, leaving, is_origin=is_origin)
@@ -86,9 +93,10 @@ def _superseded(ledger: Ledger, stage: Path, *, is_origin: bool, is_export: bool
     tokenizer = matching(ours, [*TOKENIZER_FILES, *VOCABULARIES])
     if is_origin:  # what lies beside the weights is this model's own
         ours = matching(ours, ["adapter_*", *(CHAT_TEMPLATES if "tokenizer_config.json" in staged else ())])
-    elif not (is_export or "tokenizer_config.json" in staged):  # the script may save its tokenizer itself
+    elif not (is_export or "tokenizer_config.json" in staged or _is_other_kind(stage, ledger.folder)):
+        # The script may save its tokenizer itself.
         ours = [name for name in ours if name not in tokenizer]
-    if ADAPTER_CONFIG in staged and not is_export:  # the adapter may have been trained on that model
+    if _is_adapter(stage) and not is_export:  # the adapter may have been trained on that model
         ours = [name for name in ours if not matching([name], WHOLE_WEIGHTS)]
     # Weights are replaced as one, into however many files they are divided.
     weights = ledger.present(WHOLE_WEIGHTS) if matching(staged, WHOLE_WEIGHTS) else []
@@ -101,8 +109,8 @@ def _problem(ledger: Ledger, stage: Path, leaving: list[str], *, is_origin: bool
     def staying(*patterns: str) -> list[str]:
         return [name for name in ledger.present(patterns) if name not in leaving]
 
-    folder, is_adapter = ledger.folder, (stage / ADAPTER_CONFIG).exists()
-    if is_adapter and (whole := staying(*_ANY_WHOLE_WEIGHTS)):
+    folder, is_adapter = ledger.folder, _is_adapter(stage)
+    if is_adapter and (whole := staying(*ANY_WHOLE_WEIGHTS)):
         return f"its {whole[0]} is a whole model, which would be loaded as this adapter's base"
     if not is_adapter and _is_base(folder, folder):
         return "it holds the base model of the adapter beside it"
@@ -154,11 +162,25 @@ def _put_aside(stage: Path, folder: Path) -> Path:
     return place
 
 
+def _is_adapter(stage: Path) -> bool:
+    """peft saves an adapter that has a name in a folder of that name."""
+    return any(stage.rglob(ADAPTER_CONFIG))
+
+
+def _is_other_kind(stage: Path, folder: Path) -> bool:
+    """Whether the two models cannot be expected to share a tokenizer."""
+    new, old = (
+        read_object(place / "config.json") | read_object(place / ADAPTER_CONFIG) for place in (stage, folder)
+    )
+    keys = {"model_type", "vocab_size", "base_model_name_or_path"} & new.keys() & old.keys()
+    return any(new[key] != old[key] for key in keys)
+
+
 def _is_base(folder: Path, adapter: Path) -> bool:
-    return _is_folder(read_object(adapter / ADAPTER_CONFIG).get("base_model_name_or_path"), folder)
+    return is_folder(read_object(adapter / ADAPTER_CONFIG).get("base_model_name_or_path"), folder)
 
 
-def _is_folder(name: str | None, folder: Path) -> bool:
+def is_folder(name: str | None, folder: Path) -> bool:
     return bool(name) and os.path.isdir(path := os.path.expanduser(str(name))) and folder.samefile(path)
 
 

@@ -10,6 +10,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ENTRY_FILES = ("config.json", ADAPTER_CONFIG)
 """The files that `from_pretrained` opens first. They leave a folder first, and arrive last."""
 WHOLE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
+ANY_WHOLE_WEIGHTS = (*WHOLE_WEIGHTS, "pytorch_model*.bin")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors",)
 WEIGHTS = (*WHOLE_WEIGHTS, *ADAPTER_WEIGHTS)
 CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")

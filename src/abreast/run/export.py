@@ -28,7 +28,7 @@ from abreast.models.stored_files import read_stored_files
 from abreast.models.trained import TrainedModel
 from abreast.options import Settings, resolve
 from abreast.options.parsing import read_boolean
-from abreast.ownership.model_folder import model_on_request
+from abreast.ownership.model_folder import is_folder, model_on_request
 from abreast.parallel.layout import Layout
 from abreast.planner.hardware import find_hardware
 from abreast.planner.workload import setup_for
@@ -70,7 +70,8 @@ def export_model(name: Any, options: Mapping[str, Any], task_class: Any = None) 
         given, folder = resolve(source.data_settings(), layer)[0], given.output_dir
         _require_room(folder, source, given.overwrite_output_dir)
         settings = settings_for(source, given).model_copy(update={"load_in_4bit": False})
-        if settings.model and Path(settings.model).resolve() == folder.resolve():
+        trained_from = source.exported_record()["recipe"]["settings"].get("model") if source.record else None
+        if is_folder(settings.model, folder) or is_folder(trained_from, folder):
             raise UsageError(f"output_dir {folder} holds the base model of {source.name}. Choose another.")
         if merges and not (source.adapter or settings.lora_r):
             notices.append(f"merge_lora: no effect, as {source.name} is a whole model.")
@@ -91,7 +92,10 @@ def _require_room(folder: Path, source: Source, overwrite: bool) -> None:
         RunFolder(parent).record.exists() and place.relative_to(parent).parts[0] in ("checkpoints", "merged")
         for parent in place.parents
     )
-    if is_of_run or place == Path(source.name).resolve() or any(place.glob("shard-*.safetensors")):
+    is_checkpoint = any(place.glob("shard-*.safetensors")) or (
+        place.name.startswith("checkpoint-") and (place / "trainer_state.json").exists()
+    )
+    if is_of_run or is_checkpoint or place == Path(source.name).resolve():
         raise UsageError(f"output_dir {folder} belongs to a run, or is the source itself. Choose another.")
     RunFolder(folder).require_usable(overwrite)
 

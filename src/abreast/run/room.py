@@ -28,7 +28,12 @@ def require_base_elsewhere(settings: Settings) -> None:
 def require_room(job: Job, settings: Settings, nodes: Nodes) -> None:
     """`settings` name all the data files, which the job's own do not."""
     ledger, ranks = Ledger(settings.output_dir), count_ranks(job, nodes)
-    beside = [*job.task.files_to_save(), *job.model_spec.stored_files]
+    # A file that already holds what the run would copy there is not in its way.
+    stored = job.model_spec.stored_files.items()
+    beside = [
+        *job.task.files_to_save(),
+        *(name for name, data in stored if not _holds(ledger.folder / name, data)),
+    ]
     model = ledger.present([*MODEL_FILES, *(MERGED_FILES if settings.merge_lora else ())]) + beside
     if settings.merge_lora:
         model += [f"merged/{name}" for name in ("config.json", *beside)]
@@ -51,6 +56,10 @@ def require_room(job: Job, settings: Settings, nodes: Nodes) -> None:
                 f"{ledger.folder / name} was saved there by another command, and this run would replace it. "
                 "Move it, or choose another output_dir."
             )
+
+
+def _holds(file: Path, content: bytes) -> bool:
+    return file.is_file() and file.read_bytes() == content
 
 
 def require_inputs_elsewhere(
