@@ -92,7 +92,9 @@ def test_predictions_are_lists_of_names_and_only_labelled_rows_are_scored():
     rows = labelled(["a", "b"], ["a"], [], None)
     task, stores, _ = prepare("bert", rows, test_file=rows)
     logits = [[1.0, 1.0], [1.0, 1.0], [-1.0, -1.0], [-1.0, 1.0]]
-    evaluation = task.evaluate(SimpleNamespace(predict=lambda *_: logits), Examples(stores["test"], 0))
+    evaluation = task.evaluate(
+        SimpleNamespace(predict=lambda *_: logits), Examples(stores["test"], 0), predict=True
+    )
     assert evaluation.predictions == [["a", "b"], ["a", "b"], [], ["b"]]
     loss = torch.nn.BCEWithLogitsLoss()(torch.tensor(logits[:3]), torch.tensor([[1.0, 1], [1, 0], [0, 0]]))
     assert evaluation.metrics == pytest.approx(

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from abreast.errors import UsageError
 from abreast.tasks.examples import Examples
-from abreast.tasks.text.tag_metrics import entities, span_scheme, tag_scores, tags_outside_scheme
+from abreast.tasks.text.tag_metrics import TagTally, entities, span_scheme, tags_outside_scheme
 
 NAMES = ["O", "B-PER", "I-PER"]
 # The tokenizer makes two tokens of the first word.
@@ -139,6 +139,13 @@ def test_each_word_gets_a_prediction_and_cut_rows_are_counted():
 )
 def test_entities_are_found(tags, expected):
     assert entities(tags.split(), span_scheme(tags.split())) == expected
+
+
+def tag_scores(sentences, scheme):
+    tally = TagTally(scheme)
+    for sentence in sentences:
+        tally.add(*zip(*sentence, strict=True))
+    return tally.scores()
 
 
 def test_an_entity_counts_only_if_it_is_whole_and_ends_with_its_sentence():

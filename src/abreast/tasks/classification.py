@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss, pad
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from abreast.data import Table
@@ -16,6 +16,7 @@ from abreast.models.lora import base_model_of
 from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.base import Evaluation
 from abreast.tasks.examples import Example, Examples
+from abreast.tasks.parts import predicted_in_parts
 from abreast.tasks.text import rows
 from abreast.tasks.text.labels import BINARY_PROBLEM, LabelReader, Labels, gives_probability
 from abreast.tasks.text.metrics import class_scores, regression_scores
@@ -200,28 +201,46 @@ class Classification(TextTask):
         return self.logits(model, batch).float().tolist()
 
     def evaluate(self, engine: Any, examples: Examples, *, predict: bool = False) -> Evaluation:
-        names, logits = self.labels.names, torch.tensor(engine.predict(examples, self.predict))
-        everything, one_logit = Batch({}, *self._targets(examples)), self.labels.one_logit
-        of_classes = torch.nn.functional.pad(logits, (1, 0)) if one_logit else logits
-        guesses = (of_classes.argmax(1) if names else logits[:, 0]).tolist()
-        targets = everything.targets.flatten()
-        truths = (targets > 0.5).long() if one_logit else targets
-        pairs = [
-            (guesses[at], truth)
-            for at, truth in zip(everything.positions.tolist(), truths.tolist(), strict=True)
-        ]
+        summed, labelled, outcomes, kept = 0.0, 0, [], []
+        for part, rows_of_logits in predicted_in_parts(engine, examples, self.predict):
+            logits, batch = torch.tensor(rows_of_logits), Batch({}, *self._targets(part))
+            summed += self.loss_of_logits(logits, batch, self.settings.label_smoothing_factor).item()
+            labelled += len(batch.targets)
+            outcomes.append(self._outcomes(logits[batch.positions], batch.targets))
+            if predict:
+                kept.append((logits, logits[batch.positions], batch.targets))
         metrics = {}
-        if pairs:
-            summed = self.loss_of_logits(logits, everything, self.settings.label_smoothing_factor)
-            metrics["loss"] = summed.item() / len(pairs)
-            if (self.compute_loss or self.uses_own_loss) and len(pairs) == len(examples):
+        if labelled:
+            metrics["loss"] = summed / labelled
+            if (self.compute_loss or self.uses_own_loss) and labelled == len(examples):
                 metrics["loss"] = engine.evaluate(examples)
-            metrics |= class_scores(pairs, len(names)) if names else regression_scores(pairs)
-        raw = logits[everything.positions].numpy(), targets.numpy()
-        if not names:
-            return Evaluation(metrics, guesses, raw=raw)
-        shares = of_classes.softmax(1).tolist() if predict else []
+            metrics |= self._scores(np.concatenate(outcomes))
+        if not predict:
+            return Evaluation(metrics)
+        logits, scored, targets = map(torch.cat, zip(*kept, strict=True))
+        raw = scored.numpy(), (targets[:, 0] if self.labels.one_logit else targets).numpy()
+        return Evaluation(metrics, *self._predictions(logits), raw)
+
+    def _of_classes(self, logits: torch.Tensor) -> torch.Tensor:
+        """Return a logit for each class. A lone one is the second class's lead over the first."""
+        return pad(logits, (1, 0)) if self.labels.one_logit else logits
+
+    def _outcomes(self, logits: torch.Tensor, targets: torch.Tensor) -> np.ndarray:
+        """Return the little that `_scores` needs of labelled examples: each one's guess and truth."""
+        guesses = self._of_classes(logits).argmax(1) if self.labels.names else logits[:, 0]
+        truths = (targets[:, 0] > 0.5).long() if self.labels.one_logit else targets
+        return torch.stack([guesses, truths], 1).numpy()
+
+    def _scores(self, outcomes: np.ndarray) -> dict[str, float]:
+        names = self.labels.names
+        return class_scores(outcomes, len(names)) if names else regression_scores(outcomes)
+
+    def _predictions(self, logits: torch.Tensor) -> tuple[list[Any], list[dict[str, Any]] | None]:
+        """Return each example's prediction, and the further fields of its row."""
+        if not (names := self.labels.names):
+            return logits[:, 0].tolist(), None
+        shares = self._of_classes(logits).softmax(1).tolist()
         details = [{"scores": dict(zip(names, each, strict=True))} for each in shares]
-        # A reranker is used to sort texts, so its prediction is its logit and not a class.
-        predictions = logits[:, 0].tolist() if one_logit else [names[guess] for guess in guesses]
-        return Evaluation(metrics, predictions, details, raw)
+        if self.labels.one_logit:  # a reranker is used to sort texts, which takes its logit and not a class
+            return logits[:, 0].tolist(), details
+        return [names[guess] for guess in logits.argmax(1).tolist()], details

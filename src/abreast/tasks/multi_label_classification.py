@@ -10,13 +10,12 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from abreast.data import Table
 from abreast.errors import UsageError
-from abreast.tasks.base import Evaluation
 from abreast.tasks.classification import Classification
-from abreast.tasks.examples import Example, Examples
+from abreast.tasks.examples import Example
 from abreast.tasks.text import rows
 from abreast.tasks.text.label_sets import LabelSetReader, SetFormat, find_label_sets
 from abreast.tasks.text.labels import BINARY_PROBLEM
-from abreast.tasks.text.metrics import label_set_scores
+from abreast.tasks.text.metrics import label_set_counts, label_set_scores
 from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields
 from abreast.tasks.text.token_ids import holds_ids
 from abreast.tasks.text_task import Batch
@@ -92,16 +91,12 @@ class MultiLabelClassification(Classification):
         """Return each example's probability of every class, from logits that are [examples, classes]."""
         return [dict(zip(self.classes, row, strict=True)) for row in logits.sigmoid().tolist()]
 
-    def evaluate(self, engine: Any, examples: Examples, *, predict: bool = False) -> Evaluation:
-        logits = torch.tensor(engine.predict(examples, self.predict))
-        guesses, everything = (logits > 0).numpy(), Batch({}, *self._targets(examples))
-        metrics = {}
-        if labelled := len(everything.targets):
-            metrics["loss"] = self.loss_of_logits(logits, everything, 0).item() / labelled
-            if (self.compute_loss or self.uses_own_loss) and labelled == len(examples):
-                metrics["loss"] = engine.evaluate(examples)
-            metrics |= label_set_scores(guesses[everything.positions.numpy()], everything.targets.numpy() > 0)
-        predictions = [[self.classes[n] for n in np.flatnonzero(row)] for row in guesses]
-        details = [{"scores": each} for each in self.probabilities(logits)] if predict else None
-        raw = logits[everything.positions].numpy(), everything.targets.numpy()
-        return Evaluation(metrics, predictions, details, raw)
+    def _outcomes(self, logits: torch.Tensor, targets: torch.Tensor) -> np.ndarray:
+        return label_set_counts((logits > 0).numpy(), targets.numpy() > 0)[None]
+
+    def _scores(self, outcomes: np.ndarray) -> dict[str, float]:
+        return label_set_scores(outcomes.sum(0))
+
+    def _predictions(self, logits: torch.Tensor) -> tuple[list[Any], list[dict[str, Any]] | None]:
+        predictions = [[self.classes[n] for n in np.flatnonzero(row)] for row in (logits > 0).numpy()]
+        return predictions, [{"scores": each} for each in self.probabilities(logits)]

@@ -18,11 +18,12 @@ from abreast.fast_paths.base import FastPath
 from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.base import Evaluation
 from abreast.tasks.examples import Example, Examples
+from abreast.tasks.parts import predicted_in_parts
 from abreast.tasks.text import rows
 from abreast.tasks.text.label_lists import DistinctLabels
 from abreast.tasks.text.labels import LabelReader, Labels
 from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields
-from abreast.tasks.text.tag_metrics import span_scheme, tag_scores, tags_outside_scheme
+from abreast.tasks.text.tag_metrics import TagTally, span_scheme, tags_outside_scheme
 from abreast.tasks.text.tagged_words import items_of, tag_column, word_column, words_of
 from abreast.tasks.text.token_ids import holds_ids, id_rows
 from abreast.tasks.text_task import COMMON_FAST_PATHS, Batch
@@ -193,25 +194,30 @@ class TokenClassification(TokenTask):
 
     def evaluate(self, engine: Any, examples: Examples, *, predict: bool = False) -> Evaluation:
         names, smoothing = self.tags, self.settings.label_smoothing_factor
-        predictions, sentences, summed = [], [], 0.0
-        all_logits = engine.predict(examples, self.predict)
-        details: list[dict[str, Any]] | None = [] if predict else None
-        for logits, example in zip(all_logits, examples, strict=True):
-            if details is not None:
-                details.append({"scores": self.probabilities(logits, example)})
-            guesses, labels = [names[number] for number in logits.argmax(1)], example["labels"]
-            predictions.append([None if at == NO_TOKEN else guesses[at] for at in example["word_starts"]])
-            tagged = np.flatnonzero(labels != IGNORED)
-            if len(tagged):
-                sentences.append([(guesses[at], names[labels[at]]) for at in tagged])
-                scores, truths = torch.tensor(logits[tagged]), torch.tensor(labels[tagged]).long()
-                summed += cross_entropy(scores, truths, reduction="sum", label_smoothing=smoothing).item()
-        if not sentences:
-            return Evaluation({}, predictions, details)
-        is_standard = not (self.compute_loss or self.uses_own_loss)
-        loss = summed / sum(map(len, sentences)) if is_standard else engine.evaluate(examples)
-        metrics = {"loss": loss, **tag_scores(sentences, span_scheme(names))}
-        return Evaluation(metrics, predictions, details, (all_logits, [each["labels"] for each in examples]))
+        tally, summed, kept = TagTally(span_scheme(names)), 0.0, []
+        for part, all_logits in predicted_in_parts(engine, examples, self.predict):
+            for example, logits in zip(part, all_logits, strict=True):
+                tagged = np.flatnonzero(example["labels"] != IGNORED)
+                scores, truths = torch.tensor(logits[tagged]), torch.tensor(example["labels"][tagged]).long()
+                if len(tagged):
+                    tally.add(*([names[n] for n in side.tolist()] for side in (scores.argmax(1), truths)))
+                    summed += cross_entropy(scores, truths, reduction="sum", label_smoothing=smoothing).item()
+                if predict:
+                    kept.append((logits, example))
+        metrics = {}
+        if tally.words:
+            is_standard = not (self.compute_loss or self.uses_own_loss)
+            metrics = {"loss": summed / tally.words if is_standard else engine.evaluate(examples)}
+            metrics |= tally.scores()
+        if not predict:
+            return Evaluation(metrics)
+        predictions = [
+            [None if at == NO_TOKEN else names[logits[at].argmax()] for at in example["word_starts"]]
+            for logits, example in kept
+        ]
+        details = [{"scores": self.probabilities(*each)} for each in kept]
+        raw = [logits for logits, _ in kept], [example["labels"] for _, example in kept]
+        return Evaluation(metrics, predictions, details, raw if metrics else None)
 
 
 class _TagReader:

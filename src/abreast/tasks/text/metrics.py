@@ -2,7 +2,6 @@
 
 import functools
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -76,28 +75,35 @@ def _is_written_in(script: regex.Pattern[str], text: str) -> bool:
     return 5 * len(script.findall(text)) > len(_LETTER.findall(text))
 
 
-def class_scores(pairs: Sequence[tuple[int, int]], classes: int) -> dict[str, float]:
+def class_scores(pairs: np.ndarray, classes: int) -> dict[str, float]:
     """Return accuracy, and the F1 of class 1 among two classes or else the mean over those that occur."""
-    hits = Counter(truth for guess, truth in pairs if guess == truth)
-    mentions = Counter(number for pair in pairs for number in pair)
-    f1 = [2 * hits[number] / max(mentions[number], 1) for number in ([1] if classes == 2 else mentions)]
-    return {"accuracy": hits.total() / len(pairs), "f1": sum(f1) / len(f1)}
+    guesses, truths = pairs.T
+    hits = np.bincount(truths[guesses == truths], minlength=classes)
+    mentions = np.bincount(pairs.ravel(), minlength=classes)
+    f1 = (2 * hits / mentions.clip(1))[[1] if classes == 2 else mentions > 0]
+    return {"accuracy": float(hits.sum() / len(pairs)), "f1": float(f1.mean())}
 
 
-def label_set_scores(guesses: np.ndarray, truths: np.ndarray) -> dict[str, float]:
-    """Score two tables of booleans, [examples, classes]. The macro F1 is over the classes that occur."""
-    hits, mentions = (guesses & truths).sum(0), guesses.sum(0) + truths.sum(0)
+def label_set_counts(guesses: np.ndarray, truths: np.ndarray) -> np.ndarray:
+    """Reduce two tables of booleans, [examples, classes], to counts that add up over the parts of a split."""
+    rows = [(guesses == truths).all(1).sum(), len(truths)]
+    return np.column_stack([rows, [(guesses & truths).sum(0), guesses.sum(0) + truths.sum(0)]])
+
+
+def label_set_scores(counts: np.ndarray) -> dict[str, float]:
+    """Score what `label_set_counts` gives. The macro F1 is over the classes that occur."""
+    (right, rows), (hits, mentions) = counts[:, 0], counts[:, 1:]
     micro = float(2 * hits.sum() / max(mentions.sum(), 1))
     macro = float((2 * hits / mentions.clip(1)).sum() / max(np.count_nonzero(mentions), 1))
     return {
-        "accuracy": float((guesses == truths).all(1).mean()),
+        "accuracy": float(right / rows),
         "f1": micro,
         "f1_micro": micro,
         "f1_macro": macro,
     }
 
 
-def regression_scores(pairs: Sequence[tuple[float, float]]) -> dict[str, float]:
-    guesses, truths = np.array(pairs).T
+def regression_scores(pairs: np.ndarray) -> dict[str, float]:
+    guesses, truths = pairs.astype(float).T
     pearson = np.corrcoef(guesses, truths)[0, 1] if guesses.std() and truths.std() else 0
     return {"mse": float(np.mean((guesses - truths) ** 2)), "pearson": float(pearson)}

@@ -68,20 +68,38 @@ def entities(tags: Sequence[str], scheme: Scheme) -> set[tuple[str | None, int, 
     return set(found)
 
 
-def tag_scores(sentences: Sequence[Sequence[tuple[str, str]]], scheme: Scheme | None) -> dict[str, float]:
-    """Score sentences, each of which has a guess and the truth for every word. Accuracy is over words."""
-    pairs = [pair for sentence in sentences for pair in sentence]
-    if scheme:
-        sets = [[entities(side, scheme) for side in zip(*sentence, strict=True)] for sentence in sentences]
-        counts = [(len(guessed & true), len(guessed), len(true)) for guessed, true in sets]
-        scores = _scores(*map(sum, zip(*counts, strict=True)))
-    else:
-        hits = Counter(truth for guess, truth in pairs if guess == truth)
-        guesses, truths = (Counter(side) for side in zip(*pairs, strict=True))
-        tags = sorted({*guesses, *truths} - {_OUTSIDE}) or [_OUTSIDE]
-        each = [_scores(hits[tag], guesses[tag], truths[tag]) for tag in tags]
-        scores = {name: sum(score[name] for score in each) / len(each) for name in each[0]}
-    return scores | {"accuracy": sum(guess == truth for guess, truth in pairs) / len(pairs)}
+class TagTally:
+    """Counts what the scores need, a sentence at a time. Without a scheme they are over words."""
+
+    def __init__(self, scheme: Scheme | None) -> None:
+        self._scheme = scheme
+        self._hits: Counter[str] = Counter()
+        self._guesses: Counter[str] = Counter()
+        self._truths: Counter[str] = Counter()
+        self._entities: Counter[str] = Counter()
+
+    @property
+    def words(self) -> int:
+        return self._truths.total()
+
+    def add(self, guesses: Sequence[str], truths: Sequence[str]) -> None:
+        self._hits.update(truth for guess, truth in zip(guesses, truths, strict=True) if guess == truth)
+        self._guesses.update(guesses)
+        self._truths.update(truths)
+        if self._scheme:
+            guessed, true = entities(guesses, self._scheme), entities(truths, self._scheme)
+            self._entities.update(hits=len(guessed & true), guessed=len(guessed), true=len(true))
+
+    def scores(self) -> dict[str, float]:
+        """Accuracy is always over words."""
+        hits, guesses, truths = self._hits, self._guesses, self._truths
+        if self._scheme:
+            scores = _scores(**self._entities)
+        else:
+            tags = sorted({*guesses, *truths} - {_OUTSIDE}) or [_OUTSIDE]
+            each = [_scores(hits[tag], guesses[tag], truths[tag]) for tag in tags]
+            scores = {name: sum(score[name] for score in each) / len(each) for name in each[0]}
+        return scores | {"accuracy": hits.total() / self.words}
 
 
 def _scores(hits: int, guessed: int, true: int) -> dict[str, float]:
