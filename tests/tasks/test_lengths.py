@@ -4,6 +4,7 @@ import pytest
 import transformers
 from support import tiny
 
+import abreast
 from abreast.errors import UsageError
 from abreast.options import resolve
 from abreast.tasks.text.vocabulary import Vocabulary
@@ -95,6 +96,12 @@ def test_a_row_that_the_memory_cannot_hold_is_refused_with_a_length_that_fits(jo
     plan = job(*T5, [{"text": words(9000), "summary": words(9000)}], memory_limit="700MiB").plan
     assert not plan.fits
     assert any("--max_length" in each and "--max_target_length" in each for each in plan.remedies)
+
+
+def test_such_a_row_is_refused_before_an_evaluation_too(model_folder):
+    rows, options = [{"text": words(30_000), "summary": "w4"}], {"use_cpu": True, "memory_limit": "700MiB"}
+    with pytest.raises(UsageError, match=r"longest row has 30,00\d tokens.* give --max_length"):
+        abreast.evaluate(model=model_folder(*T5), validation_file=rows, **options)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ from abreast.planner.workload import NF4_BYTES, Weights
 _SHARE_FOR_WEIGHTS = 0.7
 """The rest of a device's memory is left to activations and the runtime."""
 _BLOCKS_GATHERED = 2
+_LEAST_STATES = 6
+"""The hidden states that a layer holds at once for each token, at the least."""
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,13 @@ class _InferenceEstimator(UntracedEstimator):
         return None  # the workers, which have the task, refuse what does not suit it
 
 
-def inference_layout(model: Any, settings: Settings, hardware: Hardware) -> tuple[Layout, str]:
-    """Return whole copies if they fit and otherwise shards, with the reason. `model` may have no weights."""
+def inference_layout(
+    model: Any, settings: Settings, hardware: Hardware, longest: int = 0
+) -> tuple[Layout, str]:
+    """Return whole copies if they fit and otherwise shards, with the reason.
+
+    `model` may have no weights. `longest` is the tokens of the longest sequence that it will get.
+    """
     weights, size = Weights.of(model), float(sum(weight.nbytes for weight in model.parameters()))
     each = size / weights.everything.total
     if settings.load_in_4bit:
@@ -45,8 +52,32 @@ def inference_layout(model: Any, settings: Settings, hardware: Hardware) -> tupl
             "Use more devices with strategy auto, or cpu_offload."
         )
     sharing = settings.context_parallel or 1
+    _require_room_for_row(model, longest, sharing * (capacity - needs[strategy]))
     budget = settings.micro_batch_tokens or next(estimator.budgets(strategy, sharing))
     spread = "sharded weights" if strategy == "fsdp" else "whole weights"
     shared = f"; {sharing} devices share the tokens of each row" if sharing > 1 else ""
     layout = Layout(strategy, budget, cpu_offload=settings.cpu_offload, context_parallel=sharing)
     return layout, f"{spread} {taken}{shared}"
+
+
+def _require_room_for_row(model: Any, longest: int, room: float) -> None:
+    """Refuse a row that cannot fit, since cutting it would make the result depend on the device."""
+    config = model.config.get_text_config()
+    # Without a fused kernel, or with T5's bias, a layer holds two figures for each pair of tokens.
+    is_square = config._attn_implementation == "eager" or hasattr(config, "relative_attention_num_buckets")
+    per_pair = 2 * getattr(config, "num_attention_heads", 0) * is_square
+    per_token = _LEAST_STATES * getattr(config, "hidden_size", 0)
+    size = next(model.parameters()).element_size()
+
+    def least_bytes(tokens: int) -> int:
+        return size * tokens * (per_token + per_pair * tokens)
+
+    if least_bytes(longest) > room:
+        shorter = longest
+        while shorter > 2 and least_bytes(shorter) > room / 4:
+            shorter //= 2
+        targets = f" and --max_target_length {shorter}" * config.is_encoder_decoder
+        raise UsageError(
+            f"The longest row has {longest:,} tokens and needs at least {gib(least_bytes(longest))}, where "
+            f"the weights leave {gib(room)}. To cut such rows, give --max_length {shorter}{targets}."
+        )

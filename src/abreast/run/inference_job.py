@@ -8,7 +8,7 @@ import transformers
 
 from abreast.cluster.devices import DTYPES
 from abreast.cluster.precision import choose_precision
-from abreast.data import Table
+from abreast.data import Table, TokenStore
 from abreast.data.table import quote_list
 from abreast.errors import UsageError
 from abreast.options import Settings
@@ -24,6 +24,7 @@ from abreast.tasks.base import Task
 from abreast.tasks.generation import GeneratingTask
 from abreast.tasks.text.label_values import normalize_label
 from abreast.tasks.text.rows import Split
+from abreast.tasks.user_task import is_built_in
 from abreast.training.inference import InferenceJob
 
 
@@ -60,13 +61,27 @@ def prepare_inference(
         )
         if source.adapter or (not source.checkpoint and task.config.dtype == DTYPES[precision]):
             model = replace(model, spec=replace(model.spec, loads_in_compute_dtype=True))
-        layout, reason = inference_layout(model.on_meta(precision), settings, hardware)
+        longest = _longest_sequence(task, [stores[split] for split in request.splits])
+        layout, reason = inference_layout(model.on_meta(precision), settings, hardware, longest)
     batch_size = (settings.batch_size_per_device or 0) * hardware.devices or settings.batch_size
     if source.identity.get("compute_loss") and not objects.compute_loss:
         notices.append("The run had a compute_loss of its own. Without it, the loss is the task's.")
     wanted = {split: stores[split] for split in request.splits}
     job = InferenceJob(task, model, initial, wanted, precision, layout, batch_size, objects.compute_metrics)
     return job, reason, notices + data_notices + warnings
+
+
+def _longest_sequence(task: Task, stores: list[TokenStore]) -> int:
+    """Return the tokens of the longest sequence, or 0 if only the task knows what its fields are."""
+    if not is_built_in(task):
+        return 0
+    lengths = []
+    for store in stores:
+        example = store[int(store.lengths("input_ids").argmax())]
+        lengths.append(max(example.get("lengths", [len(example["input_ids"])])))
+        if task.name == "seq2seq":
+            lengths.append(store.lengths("labels").max())
+    return int(max(lengths))
 
 
 def _open_tables(settings: Settings, splits: tuple[Split, ...]) -> dict[Split, Table]:
