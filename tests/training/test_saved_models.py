@@ -21,7 +21,8 @@ from abreast.models.saving import names_to_save, save_model
 from abreast.reporting.hub.loading_code import LOCAL_BASE, loading_code
 from abreast.reporting.hub.local_paths import public_content
 from abreast.reporting.hub.model_files import model_files
-from abreast.run.identity import as_begun, run_record
+from abreast.run.earlier_runs import as_begun
+from abreast.run.identity import run_record
 from abreast.tasks.classification import Classification
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ from support.running import job_for
 import abreast
 from abreast.options import resolve
 from abreast.reporting.trackers.base import Run
-from abreast.run.identity import changes, public_record, run_record
+from abreast.run.identity import compare_runs, public_record, run_record
 from abreast.run.source import EXPORTED_RECORD
 
 URL = "https://me:hunter2@host/x"
@@ -23,8 +23,9 @@ def test_a_record_holds_no_password_and_is_still_compared(tmp_path):
     stored = public_record(record, job.settings)
 
     assert "hunter2" not in json.dumps(stored)
-    assert not changes(stored, record)
-    assert changes(stored, record | {"identity": record["identity"] | {"model_revision": f"{URL}y"}})
+    assert not compare_runs(stored, record).differences
+    other = record | {"identity": record["identity"] | {"model_revision": f"{URL}y"}}
+    assert "model_revision" in compare_runs(stored, other).differences
     (tmp_path / "model" / EXPORTED_RECORD).write_text(json.dumps(stored))
     with pytest.raises(abreast.UsageError, match="Give --source_prefix"):
         abreast.evaluate(model=model, validation_file=data)

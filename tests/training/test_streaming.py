@@ -22,8 +22,9 @@ from abreast.checkpoints.store import CheckpointStore
 from abreast.data import TokenStore
 from abreast.data.streaming import stream
 from abreast.options import resolve
+from abreast.ownership.ledger import Ledger
 from abreast.run import stream_server
-from abreast.run.identity import changes, run_record
+from abreast.run.identity import compare_runs, run_record
 from abreast.run.prepare import preview_run
 from abreast.training.run_folder import RunFolder
 
@@ -171,8 +172,8 @@ def test_killed_on_two_ranks_and_then_ended_by_its_source_it_loses_no_work(
     repaired = tmp_path / "large.jsonl"
     repaired.write_text(Path(case["train_file"][0]).read_text()[:-1])
     record = run_record(job_for(**case | {"train_file": [repaired, case["train_file"][1]]}))
-    assert not changes(stored, record)
-    assert "streamed files" in changes(run_record(job_for(**case)), record)[0]
+    assert not compare_runs(stored, record).differences
+    assert "streamed files" in compare_runs(run_record(job_for(**case)), record).differences
 
     assert abreast.train(**options, devices=1)["resumed_from_step"] == failed_at
     require_same_weights(out, alone["packed-mixture"].folder)
@@ -184,9 +185,9 @@ def test_weights_belong_to_a_run(options, files):
         run_record(job_for(**both, train_weights=weights)) for weights in (None, [1, 1], "2 2", [1, 2])
     )
     assert "train_weights" not in plain["identity"]
-    assert not changes(even, scaled)
+    assert not compare_runs(even, scaled).differences
     for stored, current in ((plain, even), (even, plain), (even, other)):
-        assert any(line.startswith("train_weights") for line in changes(stored, current))
+        assert "train_weights" in compare_runs(stored, current).differences
     with pytest.raises(abreast.UsageError, match="3 numbers, and train_file 2 sources"):
         job_for(**both, train_weights=[1, 2, 3])
     with pytest.raises(abreast.UsageError, match="above 0"):
@@ -238,7 +239,8 @@ def test_a_run_from_when_streaming_had_no_effect_goes_on(tmp_path, options, file
     record = run_record(job_for(**options))
     del record["streamed"]
     RunFolder(tmp_path).begin(record, {}, afresh=True)
-    (tmp_path / "summary.json").write_text('{"steps": 14}')
+    Ledger(tmp_path).write("model.safetensors", b"trained")
+    Ledger(tmp_path).write("summary.json", '{"steps": 14}')
     assert abreast.train(**options, streaming=True, devices=1) == {"steps": 14}
     assert "tokenized first, as the run began so" in capsys.readouterr().out
 

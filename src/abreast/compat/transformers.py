@@ -26,6 +26,16 @@ def turn_off_hub_kernels(model: Any) -> None:
             part.use_kernels = False
 
 
+def forget_kernels_except(config: Any, allowed: list[str]) -> None:
+    """Unset the other kernels for attention and experts, in a config and in the configs inside it."""
+    for name in ("_attn_implementation_internal", "_experts_implementation_internal"):
+        if getattr(config, name, None) not in allowed:
+            setattr(config, name, None)
+    for part in vars(config).values():
+        if hasattr(part, "sub_configs"):
+            forget_kernels_except(part, allowed)
+
+
 def enable_activation_checkpointing(model: Any) -> None:
     """Turn on the model's own checkpointing, in the non-reentrant form, which tolerates unused parameters."""
     if hasattr(model, "activation_checkpointing_enable"):
@@ -66,3 +76,13 @@ def as_constructed(model: Any, dtype: torch.dtype) -> Any:
     """Return the model as its class builds it in `dtype`, on the meta device."""
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         return type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
+
+
+def is_from_pretrained(model: Any) -> bool:
+    """Whether `from_pretrained` made this model or the one that it is a copy of, and not `from_config`."""
+    return "_weight_conversions" in vars(model)
+
+
+def was_loaded(tensor: Any) -> bool:
+    """Whether `from_pretrained` took this weight from a checkpoint. A copy of the model no longer says."""
+    return bool(getattr(tensor, "_is_hf_initialized", False))

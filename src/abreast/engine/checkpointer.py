@@ -78,12 +78,33 @@ class Checkpointer:
         return sorted({step for steps in found for step in steps}, reverse=True)
 
     def claim(self, after_step: int) -> None:
-        """Clear what a kill left, on one node after another, since they may share their disks."""
+        """Clear what a kill left, and the checkpoints after this step."""
+        self._on_each_node(lambda: self.store.clean_up(after_step))
+        self.is_claimed = True
+
+    def delete(self, step: int) -> None:
+        self._on_each_node(lambda: self.store.delete(step))
+
+    def rotate(self, limit: int | None, best: int | None, left_over: Sequence[int]) -> None:
+        """Keep `limit` checkpoints in all. `left_over` are the steps of other runs', the oldest first."""
+
+        def delete() -> None:
+            present = self.store.steps()
+            others = [step for step in left_over if step in present]
+            surplus = max(0, len(present) - limit) if limit else 0
+            for step in others[:surplus]:
+                self.store.delete(step)
+            if surplus >= len(others):
+                self.store.prune(limit, best)
+
+        self._on_each_node(delete)
+
+    def _on_each_node(self, work: Callable[[], None]) -> None:
+        """The nodes take turns, since they may share their disks."""
         for first in range(0, self._ranks.size, self._ranks.local_size):
             if self._ranks.rank == first:
-                self.store.clean_up(after_step)
+                work()
             self._ranks.barrier()
-        self.is_claimed = True
 
 
 def _engine_section(stored: dict[str, Any]) -> dict[str, Any]:

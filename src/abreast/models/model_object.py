@@ -1,7 +1,6 @@
 """Sends a model that was given as a Python object to the workers, with every change that the user made."""
 
 import copy
-import hashlib
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +15,11 @@ from torch import nn
 from abreast.compat.transformers import names_listed_for_fp32, turn_off_hub_kernels
 from abreast.errors import UsageError
 from abreast.files import explained_writes
+from abreast.fingerprint.comparison import Fingerprint
+from abreast.fingerprint.model_object import before_training, model_entries
 from abreast.models.lora import base_model_of
+from abreast.ownership.names import WHOLE_WEIGHTS
 from abreast.parallel.gradient_hooks import refuse_hooks
-
-_SAMPLES_OF_A_WEIGHT = 4096
 
 
 def require_trainable_module(model: Any) -> None:
@@ -46,7 +46,10 @@ class ModelObject:
     config: Any
     classes: tuple[str, ...]
     """The names of the model's class and of its base classes."""
-    checksum: str
+    fingerprint: Fingerprint
+    untrained: Fingerprint
+    """The fingerprint that it had when its last run began, as far as only that run has changed it."""
+    generation_config: dict[str, Any]
     is_adapted: bool
     """Whether peft has wrapped it."""
 
@@ -77,7 +80,11 @@ class ModelObject:
         classes = tuple(base.__name__ for base in type(inner).__mro__)
         config = copy.deepcopy(inner.config)
         config.architectures = list(classes)
-        return cls(file, config, classes, _checksum(model), inner is not model)
+        entries, generation = model_entries(model), getattr(inner, "generation_config", None)
+        generation = generation.to_diff_dict() if generation else {}
+        return cls(
+            file, config, classes, entries, before_training(model, entries), generation, inner is not model
+        )
 
     def load(self, config: Any, frozen_dtype: torch.dtype, *, on_meta: bool = False) -> Any:
         """Load a copy and apply `config` to it. Unpickling is safe here, since this run wrote the file."""
@@ -105,17 +112,7 @@ def load_trained_weights(model: Any, folder: Path) -> None:
     rows = getattr(saved.get_text_config(), "vocab_size", 0)
     if rows > getattr(model.config.get_text_config(), "vocab_size", 0):
         model.resize_token_embeddings(rows, mean_resizing=False)
-    for file in folder.glob("model*.safetensors"):
+    for file in (
+        file for pattern in WHOLE_WEIGHTS for file in folder.glob(pattern) if file.suffix != ".json"
+    ):
         model.load_state_dict(safetensors.torch.load_file(file), strict=False)
-
-
-def _checksum(model: nn.Module) -> str:
-    """Hash the shapes, and a sample of any pretrained embeddings. A new head differs on every run."""
-    inner, digest = base_model_of(model), hashlib.sha256()
-    for name, weight in model.named_parameters():
-        digest.update(f"{name} {list(weight.shape)} {weight.requires_grad}".encode())
-    if inner.name_or_path:
-        table = inner.get_input_embeddings().weight.detach().flatten()
-        sample = table[: table.numel() // 2 : max(1, table.numel() // _SAMPLES_OF_A_WEIGHT)]
-        digest.update(sample.float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]

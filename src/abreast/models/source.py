@@ -13,7 +13,9 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from transformers.utils import cached_file
 
 from abreast.errors import UsageError, did_you_mean
+from abreast.models.named_code import drop_named_kernels, refuse_named_module
 from abreast.options import Settings
+from abreast.ownership.unrecorded import read_object
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHT_FILES = (
@@ -43,7 +45,10 @@ def load_config(settings: Settings) -> Any:
             config = transformers.AutoConfig.from_pretrained(
                 name, trust_remote_code=settings.trust_remote_code, **hub_arguments(settings, name)
             )
-    return _overridden(config, settings.config_overrides, from_defaults=_is_model_type(name))
+    config = _overridden(config, settings.config_overrides, from_defaults=_is_model_type(name))
+    if not settings.trust_remote_code:
+        drop_named_kernels(config)
+    return config
 
 
 def _overridden(config: Any, overrides: dict[str, Any], *, from_defaults: bool) -> Any:
@@ -61,6 +66,21 @@ def _overridden(config: Any, overrides: dict[str, Any], *, from_defaults: bool) 
     except (hub_errors.StrictDataclassError, ValueError, NotImplementedError) as error:
         raise UsageError(f"config_overrides: {error}") from error
     return config
+
+
+def read_generation_config(settings: Settings) -> dict[str, Any]:
+    return _read_json(settings, "generation_config.json")
+
+
+def _read_json(settings: Settings, name: str) -> dict[str, Any]:
+    """Return the object in a file of the model's, or {}. Loading the model reports a file that is broken."""
+    if settings.model is None:
+        return {}
+    try:
+        file = cached_file(settings.model, name, **hub_arguments(settings, settings.model))
+    except (OSError, ValueError):
+        return {}
+    return read_object(Path(file)) if file else {}
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -121,6 +141,8 @@ def require_weights(settings: Settings) -> None:
     """Make sure that the model has weights, and start their download once rather than on every rank."""
     if settings.model is None:
         return
+    # transformers loads an adapter that it finds beside the weights.
+    refuse_named_module(_read_json(settings, ADAPTER_CONFIG), settings.model, settings)
     failure = None
     for file in _WEIGHT_FILES:
         try:

@@ -6,9 +6,10 @@ from typing import Any
 
 from abreast.checkpoints.manifest import MANIFEST
 from abreast.errors import UsageError
+from abreast.fingerprint.comparison import DRAWN_WEIGHTS
+from abreast.fingerprint.model_files import identify_model
 from abreast.launcher import Nodes
 from abreast.planner.hardware import Hardware, whole_host
-from abreast.run.identity import identify_model
 from abreast.training.inference import InferenceJob
 from abreast.training.job import Job
 from abreast.version import VERSION
@@ -38,7 +39,7 @@ def require_same_job(job: Job, record: dict[str, Any], nodes: Nodes) -> None:
         versions["abreast's version"] = VERSION
         settings = job.settings.model_dump(mode="json", exclude=_NODE_LOCAL_OPTIONS)
         data = {f"{split} data": record["outputs"].get(split) for split in ("validation", "test")}
-        _require_same(nodes, versions | settings | record["identity"] | data)
+        _require_same(nodes, versions | settings | record["identity"] | data | {DRAWN_WEIGHTS: None})
 
 
 def require_same_inference(job: InferenceJob, nodes: Nodes) -> None:

@@ -1,84 +1,162 @@
-"""Decides whether a run continues a stored one, by comparing their hyperparameters, model and data."""
+"""Describes a run of `train` by its fingerprint, and compares it with a stored one."""
 
 import functools
-import hashlib
-import os
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from abreast.data import TokenStore
-from abreast.models.added_tokens import AddedTokens
+from abreast.data.paths import find_files
+from abreast.data.sources import as_paths, is_saved_dataset
+from abreast.data.streaming.opening import needs_streaming
+from abreast.fingerprint.comparison import IN_PART, Comparison, Fingerprint, compare, python_version
+from abreast.fingerprint.model_files import describe_files, hub_commit, identify_config, identify_model
+from abreast.fingerprint.values import describe_value
+from abreast.models.source import hub_arguments, read_generation_config
 from abreast.options import Settings
 from abreast.options.settings import MathematicsOptions
-from abreast.redaction import map_strings, matches_redacted
+from abreast.redaction import map_strings
 from abreast.reporting.sanitize import without_secrets
-from abreast.run.recipe import recipe_of
+from abreast.run.recipe import DATA_SETTINGS, recipe_of
+from abreast.run.sources import weighted_sources
 from abreast.tasks.user_task import describe_task
+from abreast.training.evaluation import followed_metric
 from abreast.training.job import STREAMED_FILES, Job
 
+RECORD_VERSION = 2
+"""Increase this when a record's entries or a default change, and say in `earlier_runs` what was before."""
+MODEL_COMMIT = "commit of the model"
+PARAMETERS_VERSION = 2
 _MAY_CHANGE = {"max_steps", "num_train_epochs", "batch_size_per_device", "full_determinism", "tf32"}
 _MATHEMATICS = (set(MathematicsOptions.model_fields) - _MAY_CHANGE) | {
     *("config_overrides", "model_revision", "lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"),
-    *("lora_modules_to_save", "bnb_4bit_use_double_quant"),
+    *("lora_modules_to_save", "bnb_4bit_use_double_quant", "early_stopping_patience"),
     *("load_in_4bit", "shuffle", "validation_split_percentage", "load_best_model_at_end"),
 }
-_CHOICE_OF_BEST = {"metric_for_best_model", "greater_is_better"}
-_OUTPUTS = {
-    "merge_lora",
-    "predict_with_generate",
-    "generation_metric",
-    "generation_max_length",
-    "generation_num_beams",
-}
-_PARAMETERS_VERSION = 2
-"""In version 1, added tokens had no rows of their own under LoRA, and AutoModelForCausalLM dropped towers."""
-_SAMPLES_OF_A_FILE, _SAMPLE_BYTES = 64, 2**14
+SHAPING_OPTIONS = _MATHEMATICS | set(DATA_SETTINGS)
+"""The options whose defaults a run keeps."""
+_CHOICE_OF_BEST = {"metric_for_best_model", "greater_is_better", "eval_strategy", "early_stopping_threshold"}
+_GENERATION = {"predict_with_generate", "generation_metric", "generation_max_length", "generation_num_beams"}
+_MOST_STREAMED_BYTES_TO_HASH = 2**32
 
 
-def run_record(job: Job) -> dict[str, Any]:
-    """Return the description of the run that is stored in `run.json` and in each checkpoint."""
-    settings, stores, built = job.settings, job.stores, job.model_spec.model_object
-    follows_best = settings.load_best_model_at_end or settings.early_stopping_patience
-    names = _MATHEMATICS | _CHOICE_OF_BEST if follows_best else _MATHEMATICS
-    identity = settings.model_dump(mode="json", include=names)
-    model = f"an object with the checksum {built.checksum}" if built else identify_model(settings.model)
+def run_record(job: Job, given: Settings | None = None, defaults: set[str] | None = None) -> dict[str, Any]:
+    """Return the description of the run that is stored in `run.json` and in each checkpoint.
+
+    `identity` is what shapes the trained weights, and `outputs` what only shapes the files written at the
+    end. `given` has the hub token, which the job's settings lack. `defaults` names the options that the
+    user has left out, whose values the run is to keep.
+    """
+    given = given or job.settings
+    generation = _generation_entries(job, given)
+    identity = job.settings.model_dump(mode="json", include=_MATHEMATICS) | python_version()
     identity |= {
         "batch_size": job.schedule.batch_size,
         "task": describe_task(job.task),
-        "model": model,
         "compute_loss": job.loss_name,
-        "config_name": identify_model(settings.config_name),
-        "training data": _data(stores["train"]),
-        "labels": (stores["train"].metadata.get("labels") or {}).get("names"),
     }
-    if settings.train_weights:
-        identity["train_weights"] = [
-            round(w / sum(settings.train_weights), 12) for w in settings.train_weights
-        ]
-        identity["examples of each source"] = stores["train"].metadata["sources"]
-    if job.is_streamed:
-        identity["training data"] = f"a stream that starts with {identity['training data']}"
-        described = "; ".join(stream.describe() for stream in job.streams)
-        identity[STREAMED_FILES] = f"{described}, read with max_length {job.task.max_length}"
-    if follows_best:
-        identity["validation data"] = _data(stores["validation"])
-    outputs = settings.model_dump(mode="json", include=_OUTPUTS)
-    if settings.save_dtype:  # the records of runs that are older than the option have no such key
-        outputs["save_dtype"] = settings.save_dtype
-    if job.metrics_name:
-        outputs["compute_metrics"] = job.metrics_name
-    outputs |= {split: _data(store) for split, store in stores.items()}
+    identity |= _model_entries(job, given) | _data_entries(job, given) | _choice_of_best(job, generation)
     return {
+        "version": RECORD_VERSION,
         "identity": identity,
-        "outputs": outputs,
-        "parameters_version": _PARAMETERS_VERSION,
+        "outputs": _outputs(job) | generation,
+        "defaults": job.settings.model_dump(mode="json", include=defaults or left_to_defaults(given)),
+        "parameters_version": PARAMETERS_VERSION,
         "streamed": job.is_streamed,
         "steps": job.schedule.steps,
         "precision": job.plan.precision,
-        "batch_size_per_device": settings.batch_size_per_device,
+        "batch_size_per_device": job.settings.batch_size_per_device,
         "recipe": recipe_of(job),
     }
+
+
+def left_to_defaults(given: Settings) -> set[str]:
+    """Return the options that the user has not given, neither themselves nor through other options."""
+    usual = Settings.model_validate({})
+    names = SHAPING_OPTIONS - given.model_fields_set
+    return {name for name in names if getattr(given, name) == getattr(usual, name)}
+
+
+def _model_entries(job: Job, given: Settings) -> Fingerprint:
+    if built := job.model_spec.model_object:
+        return {
+            "model": f"an object of the class {built.classes[0]}",
+            "config_name": None,
+        } | built.fingerprint
+    entries = {"model": identify_model(given.model), "config_name": identify_config(given.config_name)}
+    for entry, name in ((MODEL_COMMIT, given.model), ("commit of the config", given.config_name)):
+        if name and (commit := hub_commit(name, hub_arguments(given, name))):
+            entries[entry] = commit
+    return entries
+
+
+def _data_entries(job: Job, given: Settings) -> Fingerprint:
+    settings, train = job.settings, job.stores["train"]
+    entries = _split_entries("training data", train)
+    entries["labels"] = (train.metadata.get("labels") or {}).get("names")
+    if weights := settings.train_weights:
+        entries["train_weights"] = [round(weight / sum(weights), 12) for weight in weights]
+        entries["examples of each source"] = train.metadata["sources"]
+    if job.is_streamed:
+        entries["training data"] = f"a stream that starts with {entries['training data']}"
+        described = "; ".join(stream.describe() for stream in job.streams)
+        entries[STREAMED_FILES] = (
+            f"{described}, read with max_length {job.task.max_length}{_streamed_contents(job, given)}"
+        )
+        # The first rows need not show every token, nor every branch of a template.
+        entries["tokenizer"] = describe_value(job.task.vocabulary.optional_tokenizer)
+    return entries
+
+
+def _streamed_contents(job: Job, given: Settings) -> str:
+    """A stream is there so that nobody waits for all of its data, so only small files are read for this."""
+    sources = [each for _, each in weighted_sources(given)] if given.train_weights else [given.train_file]
+    is_local = all(as_paths(each) and not needs_streaming(each) for each in sources)
+    if not is_local or sum(stream.size for stream in job.streams) > _MOST_STREAMED_BYTES_TO_HASH:
+        return IN_PART
+    places = [path for each in sources for path in as_paths(each)]
+    if any(map(is_saved_dataset, places)):
+        return IN_PART
+    return f", in {describe_files([file for path in places for file in find_files(path, 'train_file')])}"
+
+
+def _split_entries(name: str, store: TokenStore) -> Fingerprint:
+    return {
+        name: f"{len(store):,} examples with the checksum {store.metadata['digest'][:16]}",
+        f"other fields of {name}": f"the checksum {store.metadata['digest_of_others'][:16]}",
+    }
+
+
+def _choice_of_best(job: Job, generation: Fingerprint) -> Fingerprint:
+    """Return what shapes the evaluations, if those choose the weights or end the run."""
+    settings = job.settings
+    if not (settings.load_best_model_at_end or settings.early_stopping_patience):
+        return {}
+    entries = settings.model_dump(mode="json", include=_CHOICE_OF_BEST)
+    entries |= _split_entries("validation data", job.stores["validation"])
+    if settings.eval_strategy == "steps":
+        entries["steps between evaluations"] = settings.eval_steps or settings.logging_steps
+    if (metric := followed_metric(settings)) != "loss":
+        entries |= generation if settings.predict_with_generate else {}
+        entries["compute_metrics"] = None if metric in job.task.metrics else job.metrics_name
+    return entries
+
+
+def _generation_entries(job: Job, given: Settings) -> Fingerprint:
+    built = job.model_spec.model_object
+    config = built.generation_config if built else read_generation_config(given)
+    config = {name: value for name, value in config.items() if name != "transformers_version"}
+    entries = job.settings.model_dump(mode="json", include=_GENERATION)
+    return entries | {"generation config": describe_value(config)}
+
+
+def _outputs(job: Job) -> Fingerprint:
+    outputs = job.settings.model_dump(mode="json", include={"merge_lora"})
+    if job.settings.save_dtype:
+        outputs["save_dtype"] = job.settings.save_dtype
+    if job.metrics_name:
+        outputs["compute_metrics"] = job.metrics_name
+    for split, store in job.stores.items():
+        outputs |= _split_entries(split, store)
+    return outputs | {"tokenizer": describe_value(job.task.vocabulary.optional_tokenizer)}
 
 
 def public_record(record: dict[str, Any], settings: Settings) -> dict[str, Any]:
@@ -96,60 +174,17 @@ def public_record(record: dict[str, Any], settings: Settings) -> dict[str, Any]:
     }
 
 
-def changes(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    """Return a line for each difference that keeps the current run from continuing the stored one."""
-    before, now = stored["identity"], dict(current["identity"])
-    now.setdefault("train_weights", None)
-    if stored["precision"] == current["precision"] or now["precision"] == "auto":
-        del now["precision"]
-    else:
-        before, now["precision"] = before | {"precision": stored["precision"]}, current["precision"]
+def compare_runs(stored: dict[str, Any], current: dict[str, Any]) -> Comparison:
+    """Say what keeps the current run from continuing the stored one. Both records are of this version."""
     # An option that is newer than the stored run had its default there.
-    defaults = Settings.model_validate({}).model_dump(mode="json") | {"compute_loss": None}
-    lines = [
-        f"{name}: was {was}, is now {value}"
-        for name, value in now.items()
-        if not matches_redacted(was := before.get(name, defaults.get(name, value)), value)
-    ]
-    if current["steps"] < stored["steps"] and not lines:
-        lines.append(
-            f"steps (max_steps or num_train_epochs): was {stored['steps']}, is now {current['steps']}"
-        )
-    return lines
-
-
-def as_begun(job: Job, record: dict[str, Any], stored: dict[str, Any]) -> tuple[Job, dict[str, Any]]:
-    """Return the job and its record, changed to build the parameters that the stored run began with."""
-    if stored.get("parameters_version", 1) == _PARAMETERS_VERSION:
-        return job, record
-    now = job.model_spec
-    begun = replace(now, auto_class=job.task.auto_class, added_tokens=AddedTokens())
-    if now.added_tokens.new or now.auto_class != begun.auto_class:
-        lack = (
-            "with frozen embeddings for added tokens" if now.added_tokens.new else "without the vision tower"
-        )
-        job.notices.append(
-            f"An earlier version of abreast began this run {lack}, and it goes on so. "
-            "A run in a new output_dir does not."
-        )
-    return replace(job, model_spec=begun), record | {"parameters_version": 1}
-
-
-def _data(store: TokenStore) -> str:
-    return f"{len(store):,} examples with the checksum {store.metadata['digest'][:16]}"
-
-
-def identify_model(name: str | None) -> str | None:
-    """Identify a local model by a checksum, since its folder may move or differ between nodes."""
-    if name is None or not os.path.exists(name):
-        return name
-    path, digest = Path(name), hashlib.sha256()
-    patterns = ("config.json", "model*.safetensors", "pytorch_model*.bin")
-    files = sorted(file for pattern in patterns for file in path.glob(pattern)) if path.is_dir() else [path]
-    for file in files:
-        size = file.stat().st_size
-        with file.open("rb") as stream:
-            for offset in range(0, size, max(size // _SAMPLES_OF_A_FILE, _SAMPLE_BYTES)):
-                stream.seek(offset)
-                digest.update(stream.read(_SAMPLE_BYTES))
-    return f"files with the checksum {digest.hexdigest()[:16]}"
+    usual = Settings.model_validate({}).model_dump(mode="json", include=_MATHEMATICS | {"train_weights"})
+    before = usual | stored["identity"] | {"precision": stored["precision"]}
+    now = usual | current["identity"] | {"precision": current["precision"]}
+    if current["identity"]["precision"] == "auto":
+        del now["precision"]
+    if MODEL_COMMIT in before and MODEL_COMMIT in now:  # whichever branch or tag led there
+        del now["model_revision"]
+    comparison = compare(before, now)
+    if current["steps"] < stored["steps"] and not comparison.differences:
+        comparison.differences["steps (max_steps or num_train_epochs)"] = stored["steps"], current["steps"]
+    return comparison

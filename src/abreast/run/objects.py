@@ -1,8 +1,6 @@
 """Holds what only a Python caller can give: a model, a tokenizer, functions and a task class."""
 
 import copy
-import hashlib
-import inspect
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +10,7 @@ from typing import Any
 
 from abreast.engine.step import Loss
 from abreast.errors import UsageError
+from abreast.fingerprint.values import describe_code
 from abreast.models.model_object import ModelObject
 from abreast.models.source import load_chat_template, load_tokenizer
 from abreast.options import Settings
@@ -34,11 +33,11 @@ class UserObjects:
 
     @property
     def metrics_name(self) -> str | None:
-        return _describe(self.compute_metrics) if self.compute_metrics else None
+        return describe_code(self.compute_metrics)
 
     @property
     def loss_name(self) -> str | None:
-        return self.compute_loss and _describe(self.compute_loss)
+        return describe_code(self.compute_loss)
 
     def find_tokenizer(self, settings: Settings) -> Any | None:
         if self.tokenizer is not None:
@@ -102,14 +101,3 @@ def stored_objects(
             task and checked_task(task),
             compute_metrics,
         )
-
-
-def _describe(function: Any) -> str:
-    """Return a function's name and a checksum of its source, so that an edited loss counts as a new run."""
-    function = getattr(function, "func", function)
-    named = function if inspect.isroutine(function) else type(function)
-    try:
-        source = inspect.getsource(named)
-    except (OSError, TypeError):  # typed at a prompt
-        return named.__name__
-    return f"{named.__name__} with the checksum {hashlib.sha256(source.encode()).hexdigest()[:16]}"

@@ -49,18 +49,6 @@ def recipe_of(job: Job) -> dict[str, Any]:
     }
 
 
-def earlier_recipe(
-    record: dict[str, Any], settings: dict[str, Any], defaults: dict[str, Any]
-) -> dict[str, Any]:
-    """Return as much of a recipe as the `run.json` of a run that stored none can give."""
-    task = settings.get("task") or record["identity"]["task"]
-    names = [name for name in (*DATA_SETTINGS, *MODEL_SETTINGS) if name in settings]
-    return {
-        "task": task,
-        "settings": {name: settings[name] for name in names if settings[name] != defaults[name]},
-    }
-
-
 def vocabulary_checksum(task: Task) -> str | None:
     if (tokenizer := task.vocabulary.optional_tokenizer) is None:
         return None

@@ -10,11 +10,21 @@ from abreast.checkpoints import open_store
 from abreast.checkpoints.manifest import MANIFEST, DamagedCheckpointError, Manifest
 from abreast.checkpoints.store import STEP_NAME, CheckpointStore, SingleCheckpoint
 from abreast.errors import JobError, UsageError
+from abreast.fingerprint.comparison import Comparison, compare
 from abreast.launcher import Nodes
 from abreast.options import Settings
 from abreast.redaction import matches_redacted
-from abreast.run.identity import changes
-from abreast.training.job import ResumePoint
+from abreast.run.earlier_runs import (
+    EARLIER_RELEASE,
+    changed_loss,
+    earlier_doubts,
+    predates_streaming,
+    release_explains,
+    upgraded,
+)
+from abreast.run.identity import MODEL_COMMIT, compare_runs
+from abreast.run.objects import UserObjects
+from abreast.training.job import Job, ResumePoint
 from abreast.training.run_folder import RunFolder
 
 
@@ -113,10 +123,14 @@ class PreviousRun:
             return self.record
         return self.start.state["run"] if self.start else None
 
-    def predates_streaming(self) -> bool:
-        """Whether the run to go on with began when `streaming` had no effect."""
+    @property
+    def continued(self) -> dict[str, Any] | None:
+        """The record of the run that this one is to go on with, if it proves to be the same."""
         starts_over = self.summary and self.settings.overwrite_output_dir and not self.named
-        return self.stored is not None and "streamed" not in self.stored and not starts_over
+        return None if starts_over else self.stored
+
+    def predates_streaming(self) -> bool:
+        return self.continued is not None and predates_streaming(self.continued)
 
     def batch_size(self) -> int | None:
         """Return the stored global batch size if it was given per device, to keep it on any device count."""
@@ -125,26 +139,41 @@ class PreviousRun:
             return int(stored["identity"]["batch_size"])
         return None
 
-    def decide(self, current: dict[str, Any]) -> Literal["begin", "resume", "done"]:
+    def compare(self, current: dict[str, Any], job: Job, objects: UserObjects) -> Comparison:
+        assert self.stored is not None
+        comparison = compare_runs(upgraded(self.stored, current, job, objects), current)
+        comparison.differences |= changed_loss(self.stored, job)
+        comparison.doubts += earlier_doubts(self.stored, job, objects)
+        return comparison
+
+    def decide(
+        self, current: dict[str, Any], job: Job, objects: UserObjects
+    ) -> Literal["begin", "resume", "done"]:
         settings, stored, start = self.settings, self.stored, self.start
-        if stored is None:
+        if stored is None or (self.continued is None and not settings.resume_from_checkpoint):
             return "begin"
-        differences = changes(stored, current)
-        # An unfinished run of the same mathematics is an earlier attempt at this job.
-        may_discard = not settings.resume_from_checkpoint
-        if may_discard and settings.overwrite_output_dir and (differences or self.summary):
-            return "begin"
+        comparison = self.compare(current, job, objects)
         place = start.store.where(start.step) if start else settings.output_dir
         anew = "Choose another output_dir, or add --overwrite_output_dir to discard that run."
-        if differences:
-            listed = "".join(f"\n  {line}" for line in differences)
+        if comparison.differences and release_explains(stored, comparison):
+            raise UsageError(
+                f"This is not the run that {place} belongs to:{comparison.listed()}\n{EARLIER_RELEASE}"
+            )
+        # An unfinished run of the same mathematics is an earlier attempt at this job.
+        may_discard = not settings.resume_from_checkpoint
+        if comparison.differences and may_discard and settings.overwrite_output_dir:
+            return "begin"
+        if comparison.differences:
             fix = "Restore these to resume it." + (f" {anew}" if may_discard else "")
-            raise UsageError(f"This is not the run that {place} belongs to:{listed}\n{fix}")
-        keys = ("steps", "outputs", "origin") if self.named else ("steps", "outputs")
-        same_request = self.record and all(
-            matches_redacted(self.record.get(key), current[key]) for key in keys
-        )
-        if self.summary and self.record and same_request and not changes(self.record, current):
+            if commit := comparison.differences.get(MODEL_COMMIT):
+                fix += f" The model as it was is --model_revision {commit[0]}."
+            raise UsageError(f"This is not the run that {place} belongs to:{comparison.listed()}\n{fix}")
+        if self.summary and comparison.doubts and stored["steps"] == current["steps"] and not self.named:
+            raise UsageError(
+                f"{settings.output_dir} holds a finished run that may or may not be this one, since these "
+                f"cannot be compared in full: {', '.join(comparison.doubts)}. {anew}"
+            )
+        if not comparison.doubts and self._has_outputs_of(current, job, objects):
             return "done"
         if start is None:
             raise UsageError(f"{place} holds a finished run, with no checkpoint to go on from. {anew}")
@@ -154,4 +183,18 @@ class PreviousRun:
                 raise UsageError(
                     f"Resuming from {place} would replace other work in {settings.output_dir}. {anew}"
                 )
+        job.notices.extend(comparison.notices())
         return "resume"
+
+    def _has_outputs_of(self, current: dict[str, Any], job: Job, objects: UserObjects) -> bool:
+        if not (self.summary and self.record):
+            return False
+        record = upgraded(self.record, current, job, objects)
+        keys = ("steps", "origin") if self.named else ("steps",)
+        return (
+            all(matches_redacted(record.get(key), current[key]) for key in keys)
+            and record["outputs"].keys() == current["outputs"].keys()
+            and compare(record["outputs"], current["outputs"])
+            == compare_runs(record, current)
+            == Comparison()
+        )

@@ -9,10 +9,13 @@ from typing import Any
 from abreast.checkpoints.manifest import MANIFEST, DamagedCheckpointError
 from abreast.checkpoints.store import STEP_NAME, CheckpointStore, SingleCheckpoint
 from abreast.errors import UsageError
+from abreast.fingerprint.model_files import identify_config, identify_model
+from abreast.models.named_code import refuse_named_module
 from abreast.models.source import ADAPTER_CONFIG, download_adapter
 from abreast.options import Settings
-from abreast.run.identity import identify_model
-from abreast.run.recipe import DATA_SETTINGS, MODEL_SETTINGS, earlier_recipe
+from abreast.run.earlier_runs import earlier_recipe, is_earlier, sampled_files
+from abreast.run.identity import MODEL_COMMIT
+from abreast.run.recipe import DATA_SETTINGS, MODEL_SETTINGS
 from abreast.training.run_folder import RunFolder
 
 EXPORTED_RECORD = "trained_with.json"
@@ -46,8 +49,7 @@ class Source:
     def recipe(self) -> dict[str, Any]:
         if "recipe" in self.record or not self.record:
             return self.record.get("recipe", {})
-        defaults = Settings.model_validate({}).model_dump(mode="json")
-        return earlier_recipe(self.record, self.run_file["settings"], defaults)
+        return earlier_recipe(self.record, self.run_file["settings"])
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -92,7 +94,8 @@ class Source:
             for option in ("model", "config_name"):
                 if name := found.get(option):
                     found[option] = self._same_files(option, [name, stored[option]], purpose)
-            return found
+            commit = self.identity.get(MODEL_COMMIT)  # the hub may have a later one by now
+            return found | ({"model_revision": commit} if commit else {})
         if base := self.adapter_config.get("base_model_name_or_path"):
             return {"model": base, "model_revision": self.adapter_config.get("revision")}
         why = "its run was given a model object" if self.record else "nothing in it names one"
@@ -104,8 +107,9 @@ class Source:
     def _same_files(self, option: str, places: list[str], purpose: str) -> str:
         """Return the first place that holds the very files which the run began with."""
         places = [*places, *filter(None, [self.adapter_config.get("base_model_name_or_path")])]
+        identify = identify_model if option == "model" else identify_config
         for place in places:
-            if identify_model(place) == self.identity[option]:
+            if (sampled_files if is_earlier(self.record) else identify)(place) == self.identity[option]:
                 return place
         fault = "has changed since" if os.path.exists(places[0]) else "is not there"
         raise UsageError(
@@ -123,6 +127,19 @@ class Source:
 
 
 def find_source(settings: Settings) -> Source:
+    """`settings` are the user's own. Only they can ask for code to be imported, and no folder can."""
+    source = _find_source(settings)
+    refuse_named_module(source.adapter_config, source.name, settings)
+    task = str(source.recipe.get("task"))
+    if ":" in task and not (settings.task or settings.trust_remote_code):
+        raise UsageError(
+            f"{source.name} was trained with the task {task!r}, which is code to import. If you trust that "
+            "code, give it as --task, or add --trust_remote_code."
+        )
+    return source
+
+
+def _find_source(settings: Settings) -> Source:
     name = settings.model
     if name is None:
         raise UsageError("No model: give a run's folder, an adapter, a checkpoint or a hub name as --model.")

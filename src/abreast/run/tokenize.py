@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,8 @@ from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields, Split
 from abreast.tasks.text.unknown_tokens import UnknownTokens
 from abreast.tasks.user_task import describe_task, is_built_in
 
-_ENCODING_VERSION = 5
+_ENCODING_VERSION = 6
 """Increase this with any change to what a task stores, so that older caches are not used."""
-_ROWS_IN_KEY = 32
 _LIMITS = {"train": "max_train_samples", "validation": "max_eval_samples", "test": "max_predict_samples"}
 
 
@@ -72,17 +71,18 @@ def _cached_examples(task: Task, table: Table, split: Split, key: dict[str, Any]
     def build(metadata: dict[str, Any]) -> Iterator[Fields]:
         log = EncodingLog(split, metadata)
         unknown = UnknownTokens(task.vocabulary, task.name)
-        has_targets, digest = False, hashlib.sha256()
+        has_targets, digest, of_others = False, hashlib.sha256(), hashlib.sha256()
         if isinstance(table, Mixture):
             examples = encode_mixture(task, table, table.sources, log)
         else:
             examples = task.pack(itertools.islice(encode_sources(task, table, log), limit), log)
         for example in examples:
             has_targets = has_targets or any(label != IGNORED for label in example.get("labels", [0]))
-            # By this digest a resumed run knows its data, whatever file or cache it comes from.
+            # By these digests a resumed run knows its data, whatever file or cache it comes from.
             names = ("input_ids", "labels") if is_built_in(task) else sorted(example)
-            fields = [example.get(name, ()) for name in names]
-            digest.update(array("d", [*map(len, fields), *itertools.chain(*fields)]))
+            digest.update(_as_numbers(example, names))
+            if others := sorted(example.keys() - names):
+                of_others.update(_as_numbers(example, others))
             if is_built_in(task):
                 unknown.count(example)
             yield example
@@ -101,21 +101,29 @@ def _cached_examples(task: Task, table: Table, split: Split, key: dict[str, Any]
             *unknown.notices(split, table, text_columns_among(task, table, read)),
         ]
         metadata.update(has_targets=has_targets, digest=digest.hexdigest(), notices=notices)
+        metadata["digest_of_others"] = of_others.hexdigest()
 
     # The name is in the key only because the stored notices quote it.
     key = key | {"split": split, "limit": limit, "rows": table.fingerprint(), "name": table.name}
     key["notices"] = table.notices
     if isinstance(table, Mixture):
         key["sources"] = [len(source.files()) for source in table.sources]
-    if not is_built_in(task):  # its `encode` may call code that has changed outside its class
-        key["first"] = list(itertools.islice(task.encode_table(table, EncodingLog(split, {})), _ROWS_IN_KEY))
-    store, _ = cached_store(key, build, rebuild=task.settings.overwrite_cache or not table.can_be_cached)
+    # A user's `encode` may read anything, so only running it again shows what it gives.
+    rebuild = task.settings.overwrite_cache or not table.can_be_cached or not is_built_in(task)
+    store, _ = cached_store(key, build, rebuild=rebuild)
+    if not is_built_in(task):
+        store.fingerprint = store.metadata["digest"]
     why = " ".join(store.metadata["notices"])
     if not len(store):
         raise UsageError(f"{table.name} is empty: it has no usable rows. {why}".strip())
     if split != "test" and not store.metadata["has_targets"]:
         raise UsageError(f"{table.name} has no targets to learn from or to score. {why}".strip())
     return store
+
+
+def _as_numbers(example: Fields, names: Sequence[str]) -> "array[float]":
+    fields = [example.get(name, ()) for name in names]
+    return array("d", [*map(len, fields), *itertools.chain(*fields)])
 
 
 def _hold_out(store: TokenStore, settings: Settings) -> tuple[TokenStore, TokenStore]:

@@ -1,7 +1,6 @@
 """Runs one training from the launching process: checks it, prepares it and supervises it to its end."""
 
 import signal
-import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,27 +10,22 @@ from abreast.checkpoints import open_store
 from abreast.checkpoints.locks import locked_folder, new_owner
 from abreast.checkpoints.store import CheckpointStore
 from abreast.closed_output import discard_closed_output
-from abreast.cluster.precision import tf32_notices
 from abreast.errors import JobError, UsageError
+from abreast.fingerprint.model_object import model_entries, note_trained
 from abreast.launcher import Interrupted, Nodes, explained, join_job, own_exception
-from abreast.launcher.workers.standby import standby_bytes
 from abreast.models.model_object import load_trained_weights
 from abreast.models.source import require_weights
 from abreast.options import Settings
-from abreast.planner.hardware import find_hardware
 from abreast.reporting import check_destinations
 from abreast.reporting.terminal import Terminal
-from abreast.run.agreement import common_hardware, require_same_job
-from abreast.run.identity import as_begun, public_record, run_record
+from abreast.run.first_attempt import first_attempt
+from abreast.run.identity import public_record
 from abreast.run.objects import NO_OBJECTS, UserObjects, stored_objects
-from abreast.run.prepare import prepare_job
 from abreast.run.reporters import open_reporters, publish_again
 from abreast.run.resume import PreviousRun, refusing_without_s3
 from abreast.run.room import holds_its_model, require_base_elsewhere, require_room
 from abreast.run.stream_server import serving
-from abreast.run.streaming import without_streaming
 from abreast.run.supervise import clean_up_folders, supervise
-from abreast.training.job import Attempt, Job
 from abreast.training.run_folder import RunFolder, require_writable
 
 
@@ -56,7 +50,7 @@ def _finished_run(settings: Settings, notices: list[str], objects: UserObjects) 
         found: list[str] = []
         previous = PreviousRun.find(settings, folder, store, nodes, found)
         terminal.notices(found)
-        attempt, is_done = _first_attempt(settings, objects, previous, store, nodes, terminal)
+        attempt, is_done = first_attempt(settings, objects, previous, store, nodes, terminal)
         attempt = replace(attempt, record=public_record(attempt.record, settings))
         is_done = is_done and holds_its_model(attempt, nodes)
         if not is_done:
@@ -105,46 +99,6 @@ def _locked_destinations(settings: Settings, folder: RunFolder, nodes: Nodes) ->
         yield store
 
 
-def _first_attempt(
-    settings: Settings,
-    objects: UserObjects,
-    previous: PreviousRun,
-    store: CheckpointStore,
-    nodes: Nodes,
-    terminal: Terminal,
-) -> tuple[Attempt, bool]:
-    """Return the first attempt at the run, and whether the run is already finished."""
-    hardware = common_hardware(find_hardware(settings, held_bytes=standby_bytes()), nodes)
-    new_id = nodes.gather(uuid.uuid4().hex)[0]  # by which the trackers know the run
-
-    def prepare(given: Settings, batch_size: int | None) -> tuple[Job, dict[str, Any]]:
-        job = prepare_job(given, hardware, batch_size=batch_size, objects=objects, notify=terminal.notice)
-        job.notices.extend(tf32_notices(settings.tf32, hardware.kind))
-        return job, run_record(job) | {"origin": settings.resume_from_checkpoint, "id": new_id}
-
-    as_stored = settings
-    if settings.streaming and previous.predates_streaming():
-        as_stored, notice = without_streaming(settings, "the run began so; a new output_dir streams")
-        terminal.notice(notice)
-    job, record = prepare(as_stored, previous.batch_size())
-    require_same_job(job, record, nodes)
-    decision = previous.decide(record)
-    if decision == "begin":
-        if previous.batch_size() or as_stored is not settings:
-            job, record = prepare(settings, None)
-        return Attempt(job, job.plan.layout, record, store, None), False
-    stored = previous.stored
-    assert stored is not None
-    job, record = as_begun(job, record, stored)
-    if "streamed" not in stored:  # so that its later checkpoints say the same
-        del record["streamed"]
-    if stored["precision"] != record["precision"]:
-        job.notices.append(f"The run began in {stored['precision']}, and goes on in {record['precision']}.")
-    if previous.start and previous.start.store == store:  # from another run's checkpoint, this is a new run
-        record["id"] = stored.get("id", new_id)
-    return Attempt(job, job.plan.layout, record, store, previous.start), decision == "done"
-
-
 @contextmanager
 def python_errors() -> Iterator[None]:
     """Raise a job's failure as a Python caller expects it."""
@@ -167,4 +121,6 @@ def train_objects(settings: Settings, notices: list[str], model: Any, **others: 
     ):
         if model is not None and not settings.lora_r and (settings.output_dir / "summary.json").exists():
             load_trained_weights(model, settings.output_dir)
+            record, _ = RunFolder(settings.output_dir).read_outcome()
+            note_trained(model, record["identity"] if record else {}, model_entries(model))
     return summary

@@ -1,6 +1,5 @@
 """Finds a user's own task from `module:Class`, and identifies its code."""
 
-import hashlib
 import importlib
 import inspect
 import os
@@ -11,6 +10,7 @@ from typing import Any
 import transformers
 
 from abreast.errors import UsageError, did_you_mean
+from abreast.fingerprint.values import describe_code
 from abreast.tasks.base import Task
 
 
@@ -58,25 +58,5 @@ def is_built_in(task: Task) -> bool:
 
 
 def describe_task(task: Task) -> str:
-    """Return the task's name. For a user's task, add a checksum that changes when its methods are edited."""
-    if is_built_in(task):
-        return task.name
-    own = [
-        base for base in type(task).__mro__ if not base.__module__.startswith(("abreast.", "abc", "builtins"))
-    ]
-    members = [
-        (name, value) for base in own for name, value in vars(base).items() if not name.startswith("__")
-    ]
-    texts = [f"{name} {source_of(value)}" for name, value in members if name != "_abc_impl"]
-    return f"{task.name} with the checksum {hashlib.sha256(repr(texts).encode()).hexdigest()[:16]}"
-
-
-def source_of(value: Any) -> str:
-    """Return the text of a function or class, or of a plain value. Other objects go by their type's name."""
-    if isinstance(value, str | int | float | tuple | list | dict | None):
-        return repr(value)
-    value = getattr(value, "fget", value)
-    try:
-        return inspect.getsource(value)
-    except (OSError, TypeError):  # it was typed at a prompt, or is no code
-        return getattr(value, "__name__", type(value).__name__)
+    """Return a built-in task's name, or the checksum of a user's class and of all that its methods read."""
+    return task.name if is_built_in(task) else f"{task.name}, {describe_code(type(task))}"

@@ -2,15 +2,14 @@
 
 import dataclasses
 import json
-import os
-import re
-from dataclasses import dataclass
+import sys
+import uuid
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from transformers.trainer_callback import ExportableState
 
-from abreast.checkpoints import open_store
 from abreast.checkpoints.history import read_history, to_json
 from abreast.checkpoints.manifest import DamagedCheckpointError
 from abreast.checkpoints.store import CheckpointStore
@@ -18,111 +17,39 @@ from abreast.cluster.ranks import Ranks
 from abreast.engine.checkpointer import Checkpointer
 from abreast.engine.engine import Engine
 from abreast.errors import UsageError
-from abreast.files import remove
+from abreast.ownership.ledger import Ledger
 from abreast.trainer.engine_setup import follows_metric
 from abreast.trainer.outputs import write_state
+from abreast.trainer.resuming import Start, StartFinder, batch_per_device, foreign_checkpoints, stored_starts
 from abreast.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from abreast.trainer.trainer import Trainer
 
-_MODEL_FOLDER = re.compile(r"checkpoint-(\d+)")
+_T = TypeVar("_T")
 _ENTRIES_BESIDE_A_MODEL = 100
 """Of `log_history`, in the `trainer_state.json` of each checkpoint but the last. It bounds a save's cost."""
-_RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
-
-
-@dataclass(frozen=True)
-class Start:
-    store: CheckpointStore
-    step: int
-    state: dict[str, Any]
-
-    @property
-    def batch_size(self) -> int:
-        return self.state["engine"]["mathematics"]["batch_size"]
 
 
 def find_start(
     trainer: "Trainer", asked: Any, own: CheckpointStore, ranks: Ranks, notices: list[str]
 ) -> Start | None:
     """Return the checkpoint to resume from. Rank 0 looks, and every rank gets its answer or its refusal."""
-    outcome: Start | UsageError | None = None
+    finder = StartFinder(trainer.args, trainer.model, trainer.fingerprints, own, ranks.size, notices)
+    return _from_first_rank(ranks, lambda: finder.find(asked))
+
+
+def _from_first_rank(ranks: Ranks, function: Callable[[], _T]) -> _T:
+    outcome: Any = None
     if ranks.rank == 0:
         try:
-            if _is_source_of(trainer.model, asked):
-                notices.append(
-                    f"{asked} is the model's own folder and no checkpoint, so training starts anew."
-                )
-                asked = None
-            outcome = _find_start(trainer.args, asked, own, notices)
+            outcome = function()
         except UsageError as error:
             outcome = error
     outcome = ranks.gather(outcome)[0]
     if isinstance(outcome, UsageError):
         raise outcome
-    return outcome
-
-
-def _is_source_of(model: Any, asked: Any) -> bool:
-    """Whether `asked` is the folder that the model was loaded from, and holds nothing of a run.
-
-    transformers takes only the weights from such a folder, and the model has those already.
-    """
-    source = getattr(model, "name_or_path", None)
-    if not (source and asked) or asked is True:
-        return False
-    path = Path(asked).expanduser().resolve()
-    is_of_a_run = (
-        _MODEL_FOLDER.fullmatch(path.name)
-        or (path / "trainer_state.json").exists()
-        or bool(CheckpointStore(RunFolder(path).checkpoints).steps())
-    )
-    return path.is_dir() and path == Path(source).resolve() and not is_of_a_run
-
-
-def _find_start(args: Any, asked: Any, own: CheckpointStore, notices: list[str]) -> Start | None:
-    folder = RunFolder(Path(args.output_dir))
-    is_restart = any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
-    if asked is True or (is_restart and own.steps()):
-        start = _newest(own, own.steps(), notices)
-        if start is None:
-            notices.append(f"{folder.path} holds no checkpoint to resume from, so training starts anew.")
-        return start
-    if not asked:
-        if own.steps() and not (folder.summary.exists() or getattr(args, "overwrite_output_dir", False)):
-            raise UsageError(
-                f"{folder.path} holds an unfinished run, at step {own.steps()[0]:,}. To go on with it, "
-                "call train(resume_from_checkpoint=True). To discard it, set overwrite_output_dir=True."
-            )
-        return None
-    path = Path(asked).expanduser().resolve()
-    numbered = _MODEL_FOLDER.fullmatch(path.name)
-    run = path.parent if numbered else path
-    store = own if run == folder.path.resolve() else open_store(None, RunFolder(run).checkpoints)
-    steps = [step for step in store.steps() if not numbered or step == int(numbered[1])]
-    if start := _newest(store, steps, notices):
-        return start
-    raise UsageError(
-        f"resume_from_checkpoint: there is no sound state for {asked} in {store.root}, where abreast "
-        "keeps the optimizer's. To go on from the weights alone, load the model from that folder."
-    )
-
-
-def _newest(store: CheckpointStore, steps: list[int], notices: list[str]) -> Start | None:
-    for step in steps:
-        try:
-            state = store.fetch(step).state
-        except DamagedCheckpointError as damage:
-            store.require_abreast_checkpoint(step)
-            notices.append(f"The checkpoint {store.where(step)} is damaged, and is passed over: {damage}.")
-            continue
-        if "trainer" not in state:
-            raise UsageError(
-                f"{store.where(step)} was not written by abreast's Trainer. Choose another folder."
-            )
-        return Start(store, step, state)
-    return None
+    return cast(_T, outcome)
 
 
 class TrainerCheckpoints:
@@ -130,14 +57,19 @@ class TrainerCheckpoints:
 
     def __init__(self, trainer: "Trainer", engine: Engine, store: CheckpointStore) -> None:
         self._trainer, self._engine, self._store = trainer, engine, store
-        self._checkpointer = Checkpointer(engine.state, store, trainer.args.save_total_limit or None)
+        self._checkpointer = Checkpointer(engine.state, store, limit=None)
         self._folder, self._ranks = Path(trainer.args.output_dir), engine.runner.ranks
         self._start: Start | None = None
         self.saved_step: int | None = None
+        self._run: dict[str, Any] = {}
+        self._left_over: list[int] = []
+        """The steps of the checkpoints that are not on this run's way, the oldest first."""
 
     def begin(self, start: Start | None, notices: list[str]) -> None:
-        """Resume from `start`, if any, and delete the checkpoints that this run would not have written."""
+        """Resume from `start`, if any. Other runs' checkpoints stay, unless the user discards them."""
         self._start, is_own = start, start is not None and start.store == self._store
+        discards = not start and getattr(self._trainer.args, "overwrite_output_dir", False)
+        self._run, self._left_over = _from_first_rank(self._ranks, lambda: self._survey(discards=discards))
         if start:
             where, trainer = start.store.where(start.step), self._trainer
             self._engine.state.require_same_mathematics(start.state["engine"], where)
@@ -152,8 +84,42 @@ class TrainerCheckpoints:
             notices += history_notices
             self.saved_step = start.step if is_own else None
         earlier = set(self._ranks.gather(self._store.steps() if self._ranks.rank == 0 else [])[0])
-        self._checkpointer.claim(after_step=start.step if start and is_own else -1)
+        self._checkpointer.claim(after_step=-1 if discards else sys.maxsize)
         self._remove_models(earlier)
+
+    def _survey(self, *, discards: bool) -> tuple[dict[str, Any], list[int]]:
+        """Return what this run's checkpoints are to say of it, and the steps of those that are left over."""
+        trainer, start = self._trainer, self._start
+        self._require_room(start.step if start else 0)
+        stored = [] if discards else stored_starts(self._store, [])
+        run = {
+            "id": start.run["id"] if start else uuid.uuid4().hex,
+            "attempt": max((each.run["attempt"] for each in stored), default=0) + 1,
+            "batch_per_device": batch_per_device(trainer.args),
+            "epochs": None if trainer.args.max_steps > 0 else trainer.args.num_train_epochs,
+            "fingerprint": start.fingerprint if start else trainer.fingerprints.current,
+        }
+        own = {
+            each.step for each in stored if start and each.run["id"] == run["id"] and each.step <= start.step
+        }
+        damaged = set() if discards else set(self._store.steps()) - {each.step for each in stored}
+        return run, [*damaged, *(each.step for each in reversed(stored) if each.step not in own)]
+
+    def _require_room(self, done: int) -> None:
+        """Refuse now what would fail at a save, and a run that has come further than it is to go."""
+        args, state = self._trainer.args, self._trainer.state
+        if done > state.max_steps:
+            raise UsageError(
+                f"The checkpoint is at step {done:,}, and this run has only {state.max_steps:,} steps. Give "
+                "more max_steps or num_train_epochs, or name an earlier checkpoint."
+            )
+        for step, folder in foreign_checkpoints(self._folder).items():
+            is_due = args.save_strategy != "steps" or step % state.save_steps == 0 or step == state.max_steps
+            if args.save_strategy != "no" and done < step <= state.max_steps and is_due:
+                raise UsageError(
+                    f"{folder} is a checkpoint of another Trainer's, such as transformers' own, and this run "
+                    "would write there. Choose another output_dir, or move it."
+                )
 
     def save(self, *, routine: bool = True) -> None:
         trainer, state = self._trainer, self._trainer.state
@@ -162,10 +128,16 @@ class TrainerCheckpoints:
         earlier = set(self._store.steps()) if self._ranks.rank == 0 else set()
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(self.model_folder(state.global_step))
+        if state.global_step in self._left_over:  # so that no kill leaves parts of two runs at one step
+            self._left_over.remove(state.global_step)
+            self._checkpointer.delete(state.global_step)
+            self._remove_models(earlier)
+        of_run = {"run": self._run, "is_last": bool(trainer.control.should_training_stop)}
         self._checkpointer.save(
-            {"trainer": self._collected(trainer)},
+            {"trainer": self._collected(trainer) | of_run},
             state.log_history,
-            routine=routine,
+            # The store takes higher steps for newer ones, and would drop this checkpoint in their favour.
+            routine=routine or any(step > state.global_step for step in self._left_over),
             best=state.best_global_step,
         )
         trainer.save_model(str(self.model_folder(state.global_step)), _internal_call=True)
@@ -173,6 +145,9 @@ class TrainerCheckpoints:
             is_last = trainer.control.should_training_stop
             shown = state.log_history if is_last else state.log_history[-_ENTRIES_BESIDE_A_MODEL:]
             write_state(dataclasses.replace(state, log_history=shown), self.model_folder(state.global_step))
+        self._checkpointer.rotate(
+            trainer.args.save_total_limit or None, state.best_global_step, self._left_over
+        )
         self._remove_models(earlier)
         self.saved_step = state.global_step
 
@@ -198,7 +173,7 @@ class TrainerCheckpoints:
         """Delete the model of each checkpoint that was there and is now gone."""
         if self._ranks.rank == 0:
             for step in earlier - set(self._store.steps()):
-                remove(self.model_folder(step))
+                Ledger(self.model_folder(step)).remove_all()
 
     @staticmethod
     def _collected(trainer: "Trainer") -> dict[str, Any]:

@@ -28,6 +28,7 @@ from abreast.trainer.arguments import TrainingArguments
 from abreast.trainer.destinations import locked_before_start
 from abreast.trainer.engine_setup import default_optimizer, default_scheduler
 from abreast.trainer.evaluation import run_batches, scored
+from abreast.trainer.fingerprint import Fingerprints, fingerprinted
 from abreast.trainer.loop import TrainerLoop
 from abreast.trainer.model_config import take_special_tokens, using_cache
 from abreast.trainer.model_device import place_model
@@ -96,7 +97,7 @@ class Trainer(TrainerOutputs):
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self.compute_loss_func, self.compute_metrics = compute_loss_func, compute_metrics
         self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
-        self.optimizer, self.lr_scheduler = self._given_optimizers = optimizers
+        self.optimizer, self.lr_scheduler = self.given_optimizers = optimizers
         self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
         kind = type(base_model_of(self.model))
         self.label_names = find_labels(kind) if args.label_names is None else args.label_names
@@ -106,6 +107,7 @@ class Trainer(TrainerOutputs):
         )
         self.engine: Engine | None = None
         self.record: RunRecord | None = None
+        self.fingerprints = Fingerprints({}, {})
         self.state = TrainerState(
             is_local_process_zero=self.is_local_process_zero(),
             is_world_process_zero=self.is_world_process_zero(),
@@ -148,7 +150,7 @@ class Trainer(TrainerOutputs):
             raise UsageError("train needs a train_dataset, and takes no trial of a hyperparameter search.")
         if self.engine is not None and self.model_init is None:
             self.engine.close()
-        self.engine, (self.optimizer, self.lr_scheduler) = None, self._given_optimizers
+        self.engine, (self.optimizer, self.lr_scheduler) = None, self.given_optimizers
         discard_closed_output()  # for good, since a script prints more before it saves its model
         with locked_before_start(self.args, self.lock_owner):
             if self.model_init is not None:
@@ -159,9 +161,11 @@ class Trainer(TrainerOutputs):
             take_special_tokens(self.model, self.processing_class)
             if self.args.fp16:  # as in transformers. Without it, `TrainerLoop` trains such weights in fp32.
                 refuse_trained_float16(self.model)
-            if Placement.of(self.args).workers:
-                return train_on_workers(self, resume_from_checkpoint, ignore_keys_for_eval)
-            return self.train_here(resume_from_checkpoint, ignore_keys_for_eval)
+            resumes = bool(resume_from_checkpoint)
+            with fingerprinted(self, resumes=resumes) as self.fingerprints:
+                if Placement.of(self.args).workers:
+                    return train_on_workers(self, resume_from_checkpoint, ignore_keys_for_eval)
+                return self.train_here(resume_from_checkpoint, ignore_keys_for_eval)
 
     def train_here(self, resume_from: Any, ignore_keys: list[str] | None) -> TrainOutput:
         return TrainerLoop(self, ignore_keys).run(resume_from)
@@ -184,10 +188,12 @@ class Trainer(TrainerOutputs):
 
     def create_own_optimizer(self) -> None:
         """Let a subclass build its optimizer. Ours waits until the model is spread over the devices."""
-        if self._overrides("create_optimizer") or self._overrides("create_optimizer_and_scheduler"):
+        if self.overrides_method("create_optimizer") or self.overrides_method(
+            "create_optimizer_and_scheduler"
+        ):
             self.create_optimizer_and_scheduler(num_training_steps=self.state.max_steps)
 
-    def _overrides(self, name: str) -> bool:
+    def overrides_method(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not getattr(Trainer, name)
 
     def compute_loss(
@@ -212,7 +218,7 @@ class Trainer(TrainerOutputs):
 
     @property
     def has_own_loss(self) -> bool:
-        return bool(self.compute_loss_func or self.label_smoother or self._overrides("compute_loss"))
+        return bool(self.compute_loss_func or self.label_smoother or self.overrides_method("compute_loss"))
 
     @property
     def _is_causal(self) -> bool:
@@ -231,7 +237,7 @@ class Trainer(TrainerOutputs):
         if not (isinstance(batch, Mapping) and torch.is_tensor(batch.get("labels"))):
             return None
         if predicts_next_token(self.model) and (
-            self.compute_loss_func or not self._overrides("compute_loss")
+            self.compute_loss_func or not self.overrides_method("compute_loss")
         ):
             return count_next_tokens
         return count_labels if self.compute_loss_func else None

@@ -1,0 +1,112 @@
+"""Prepares a run's job, and decides whether it begins, goes on with a stored run or is finished already."""
+
+import uuid
+from dataclasses import dataclass, replace
+from typing import Any
+
+from abreast.checkpoints.store import CheckpointStore
+from abreast.cluster.precision import tf32_notices
+from abreast.errors import UsageError
+from abreast.launcher import Nodes
+from abreast.launcher.workers.standby import standby_bytes
+from abreast.options import Settings
+from abreast.planner.hardware import Hardware, find_hardware
+from abreast.reporting.terminal import Terminal
+from abreast.run.agreement import common_hardware, require_same_job
+from abreast.run.earlier_runs import EARLIER_RELEASE, as_begun, is_earlier
+from abreast.run.identity import left_to_defaults, run_record
+from abreast.run.kept_values import kept_values, with_values
+from abreast.run.objects import UserObjects
+from abreast.run.prepare import prepare_job, quiet_libraries
+from abreast.run.resume import PreviousRun
+from abreast.run.streaming import without_streaming
+from abreast.training.job import Attempt, Job
+
+_Prepared = tuple[Job, dict[str, Any]]
+
+
+def first_attempt(
+    settings: Settings,
+    objects: UserObjects,
+    previous: PreviousRun,
+    store: CheckpointStore,
+    nodes: Nodes,
+    terminal: Terminal,
+) -> tuple[Attempt, bool]:
+    """Return the first attempt at the run, and whether the run is already finished."""
+    hardware = common_hardware(find_hardware(settings, held_bytes=standby_bytes()), nodes)
+    new_id = nodes.gather(uuid.uuid4().hex)[0]  # by which the trackers know the run
+    preparer = _Preparer(settings, objects, hardware, terminal)
+    job, record = preparer.anew() if previous.continued is None else preparer.as_begun(previous)
+    require_same_job(job, record, nodes)
+    decision, stored = previous.decide(record, job, objects), previous.stored
+    if decision == "begin" and previous.continued is not None:
+        job, record = preparer.anew()
+    record["id"] = new_id
+    if decision == "begin":
+        return Attempt(job, job.plan.layout, record, store, None), False
+    assert stored is not None
+    job, record = as_begun(job, record, stored)
+    if stored["precision"] != record["precision"]:
+        job.notices.append(f"The run began in {stored['precision']}, and goes on in {record['precision']}.")
+    if previous.start and previous.start.store == store:  # from another run's checkpoint, this is a new run
+        record["id"] = stored.get("id", new_id)
+    return Attempt(job, job.plan.layout, record, store, previous.start), decision == "done"
+
+
+@dataclass(frozen=True)
+class _Preparer:
+    given: Settings
+    objects: UserObjects
+    hardware: Hardware
+    terminal: Terminal
+
+    def anew(self) -> _Prepared:
+        return self._prepare(self.given, self.objects, None)
+
+    def as_begun(self, previous: PreviousRun) -> _Prepared:
+        """Prepare the job as the stored run had it. If that cannot be, return the nearest to it."""
+        stored, settings, objects = previous.continued, self.given, self.objects
+        assert stored is not None
+        if settings.streaming and previous.predates_streaming():
+            settings, notice = without_streaming(settings, "the run began so; a new output_dir streams")
+            self.terminal.notice(notice)
+        with quiet_libraries():
+            choices = kept_values(stored, settings, objects, is_finished=bool(previous.summary))
+        variants = [objects]
+        if (model := objects.model) and model.untrained != model.fingerprint:  # it may be this run's result
+            variants.append(replace(objects, model=replace(model, fingerprint=model.untrained)))
+        outcomes: list[_Prepared | UsageError] = []
+        for values, variant in ((values, variant) for values in choices for variant in reversed(variants)):
+            try:
+                job, record = self._prepare(with_values(settings, values), variant, previous.batch_size())
+            except UsageError as refusal:
+                outcomes.append(refusal)
+                continue
+            if not previous.compare(record, job, objects).differences:
+                job.notices.extend(_notices(values, stored))
+                return job, record
+            outcomes.append((job, record))
+        first = outcomes[0]
+        if not isinstance(first, UsageError):
+            return first
+        if is_earlier(stored) and not isinstance(outcomes[-1], UsageError):
+            raise UsageError(f"The run cannot go on as it began. {first}\n{EARLIER_RELEASE}") from first
+        raise first
+
+    def _prepare(self, settings: Settings, objects: UserObjects, batch_size: int | None) -> _Prepared:
+        hardware, notify = self.hardware, self.terminal.notice
+        job = prepare_job(settings, hardware, batch_size=batch_size, objects=objects, notify=notify)
+        job.notices.extend(tf32_notices(settings.tf32, hardware.kind))
+        record = run_record(job, settings, left_to_defaults(self.given))
+        return job, record | {"origin": settings.resume_from_checkpoint}
+
+
+def _notices(values: dict[str, Any], stored: dict[str, Any]) -> list[str]:
+    usual = Settings.model_validate({})
+    shown = [
+        f"{name} {value}"
+        for name, value in values.items()
+        if is_earlier(stored) or value != getattr(usual, name)
+    ]
+    return [f"As when the run began: {', '.join(shown)}."] if shown else []

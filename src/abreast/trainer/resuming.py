@@ -1,0 +1,269 @@
+"""Chooses the checkpoint from which a Trainer goes on, in a folder that several runs may have used."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from abreast.checkpoints import open_store
+from abreast.checkpoints.manifest import DamagedCheckpointError
+from abreast.checkpoints.store import CheckpointStore
+from abreast.errors import UsageError
+from abreast.fingerprint.comparison import DRAWN_WEIGHTS, Comparison, Fingerprint, compare
+from abreast.fingerprint.model_object import CONFIG, holds_adapter_of
+from abreast.fingerprint.weights import STARTING_WEIGHTS
+from abreast.ownership.ledger import Ledger
+from abreast.ownership.unrecorded import read_object
+from abreast.trainer.fingerprint import Fingerprints
+from abreast.training.run_folder import RunFolder
+
+_MODEL_FOLDER = re.compile(r"checkpoint-(\d+)")
+_STATE = "trainer_state.json"
+_RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+
+
+@dataclass(frozen=True)
+class Start:
+    store: CheckpointStore
+    step: int
+    state: dict[str, Any]
+    fingerprint: Fingerprint | None = None
+    """That which the run has from here on."""
+
+    @property
+    def batch_size(self) -> int:
+        return self.state["engine"]["mathematics"]["batch_size"]
+
+    @property
+    def run(self) -> dict[str, Any]:
+        """Which run wrote it. `attempt` counts the starts in the store. Earlier releases did not say."""
+        return {"id": None, "attempt": 0} | self.state["trainer"].get("run", {})
+
+    @property
+    def planned_steps(self) -> int:
+        return self.state["trainer"]["state"]["max_steps"]
+
+    @property
+    def is_last(self) -> bool:
+        return self.step >= self.planned_steps or self.state["trainer"].get("is_last", False)
+
+
+def batch_per_device(args: Any) -> int:
+    return args.per_device_train_batch_size * args.gradient_accumulation_steps
+
+
+def stored_starts(store: CheckpointStore, notices: list[str]) -> list[Start]:
+    """Return the store's checkpoints, the last written first. Their tensors are not verified yet."""
+    starts = []
+    for step in store.steps():
+        try:
+            state = store.manifest(step).state
+        except DamagedCheckpointError as damage:
+            store.require_abreast_checkpoint(step)
+            notices.append(_passed_over(store, step, damage))
+            continue
+        if "trainer" not in state:
+            raise UsageError(
+                f"{store.where(step)} was not written by abreast's Trainer. Choose another folder."
+            )
+        starts.append(Start(store, step, state))
+    return sorted(starts, key=lambda start: (start.run["attempt"], start.step), reverse=True)
+
+
+def _passed_over(store: CheckpointStore, step: int, damage: Exception) -> str:
+    return f"The checkpoint {store.where(step)} is damaged, and is passed over: {damage}."
+
+
+def _model_folders(folder: Path) -> dict[int, Path]:
+    names = (_MODEL_FOLDER.fullmatch(file.parent.name) for file in folder.glob(f"checkpoint-*/{_STATE}"))
+    return {int(name[1]): folder / name[0] for name in names if name}
+
+
+def foreign_checkpoints(folder: Path) -> dict[int, Path]:
+    """Return the `checkpoint-N` folders that another Trainer wrote, by step."""
+    return {step: path for step, path in _model_folders(folder).items() if _STATE not in Ledger(path).names()}
+
+
+@dataclass(frozen=True)
+class StartFinder:
+    """The first rank looks, and gives the others its answer."""
+
+    args: Any
+    model: Any
+    fingerprints: Fingerprints
+    own: CheckpointStore
+    devices: int
+    notices: list[str]
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self.args.output_dir)
+
+    def find(self, asked: Any) -> Start | None:
+        if self._is_source_of_model(asked):
+            self.notices.append(
+                f"{asked} is the model's own folder and no checkpoint, so training starts anew."
+            )
+            asked = None
+        is_restart = any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
+        is_discarded = not asked and getattr(self.args, "overwrite_output_dir", False)
+        own = stored_starts(self.own, self.notices) if is_restart or not is_discarded else []
+        if is_restart and (start := self._after_restart(own)):
+            return start
+        if asked is True:
+            return self._newest(own)
+        if asked:
+            return self._named(asked, own)
+        if not is_discarded:
+            self._require_nothing_unfinished(own)
+        return None
+
+    def _after_restart(self, own: list[Start]) -> Start | None:
+        """Nobody has asked for this, so it has to be the very run, and a finished one beyond doubt."""
+        for start in own:
+            comparison = self._compare(start, own, self.fingerprints.current)
+            if comparison.differences or not self._has_same_length(start):
+                continue
+            if comparison.doubts and start.is_last:
+                return None
+            if self._is_sound(start):
+                return self._chosen(start, comparison)
+        return None
+
+    def _has_same_length(self, start: Start) -> bool:
+        if self.args.max_steps > 0:
+            return start.planned_steps == self.args.max_steps
+        return start.run.get("epochs", self.args.num_train_epochs) == self.args.num_train_epochs
+
+    def _newest(self, own: list[Start]) -> Start | None:
+        if start := self._first_of_this_run(own, own):
+            return start
+        folders, steps = _model_folders(self._folder), self.own.steps()
+        if stateless := [step for step in folders if step not in steps]:
+            raise UsageError(f"resume_from_checkpoint: {_no_state(folders[max(stateless)], self.own)}")
+        self.notices.append(f"{self._folder} holds no checkpoint to resume from, so training starts anew.")
+        return None
+
+    def _named(self, asked: Any, own: list[Start]) -> Start:
+        path = Path(asked).expanduser().resolve()
+        numbered = _MODEL_FOLDER.fullmatch(path.name)
+        run = path.parent if numbered else path
+        store = self.own if run == self._folder.resolve() else open_store(None, RunFolder(run).checkpoints)
+        stored = own if store is self.own else stored_starts(store, self.notices)
+        is_foreign = numbered and int(numbered[1]) in foreign_checkpoints(run)
+        meant = [each for each in stored if not numbered or each.step == int(numbered[1])]
+        if start := not is_foreign and self._first_of_this_run(meant, stored, run):
+            return start
+        raise UsageError(f"resume_from_checkpoint: {_no_state(asked, store)}")
+
+    def _first_of_this_run(
+        self, meant: list[Start], stored: list[Start], run: Path | None = None
+    ) -> Start | None:
+        """Return the first sound one of this run. Refuse if there are only those of other runs."""
+        refusal = None
+        for start in meant:
+            comparison = self._compare(start, stored, self.fingerprints.current)
+            if comparison.differences or comparison.doubts:
+                comparison = min(
+                    comparison, self._as_trained(start, stored, run or self._folder), key=_faults
+                )
+            if comparison.differences:
+                refusal = refusal or UsageError(
+                    f"This is not the run that {start.store.where(start.step)} belongs to:"
+                    f"{comparison.listed()}\nRestore these to resume it. To go on from its weights alone, "
+                    "load the model from its checkpoint-N folder, and train in another output_dir."
+                )
+            elif self._is_sound(start):
+                return self._chosen(start, comparison)
+        if refusal:
+            raise refusal
+        return None
+
+    def _as_trained(self, start: Start, stored: list[Start], run: Path) -> Comparison:
+        """Compare a model that this run has trained already, in this process or before it was loaded."""
+        entries, source = self.fingerprints.untrained, getattr(self.model, "name_or_path", None)
+        places = [run, *run.glob("checkpoint-*")]
+        if source and Path(source).resolve() in [place.resolve() for place in places]:
+            replaced = (STARTING_WEIGHTS, DRAWN_WEIGHTS, CONFIG)
+        elif any(holds_adapter_of(self.model, place) for place in (run, run / f"checkpoint-{start.step}")):
+            replaced = (STARTING_WEIGHTS, DRAWN_WEIGHTS, "adapter.target_modules")
+        else:
+            return self._compare(start, stored, entries)
+        return self._compare(start, stored, {k: v for k, v in entries.items() if not k.startswith(replaced)})
+
+    def _compare(self, start: Start, stored: list[Start], entries: Fingerprint) -> Comparison:
+        if "fingerprint" not in start.run:  # the loop compares what an earlier release did store
+            return Comparison(doubts=["all but the sizes of the model and of the data"])
+        comparison = compare(start.run["fingerprint"], entries)
+        # On another number of devices, a run keeps its batch or the script keeps its share of it.
+        share = batch_per_device(self.args)
+        if share != start.run["batch_per_device"] and share * self.devices != start.batch_size:
+            comparison.differences["batch size"] = start.batch_size, share * self.devices
+        best = start.state["trainer"]["state"]["best_global_step"]
+        if self.args.load_best_model_at_end and any(
+            each.step == best and each.run["id"] != start.run["id"] for each in stored
+        ):
+            comparison.differences["its best checkpoint"] = f"step {best}", "another run's"
+        return comparison
+
+    def _chosen(self, start: Start, comparison: Comparison) -> Start:
+        self.notices.extend(comparison.notices())
+        current, stored = self.fingerprints.current, start.run.get("fingerprint", {})
+        return replace(start, fingerprint=current | stored)
+
+    def _is_sound(self, start: Start) -> bool:
+        try:
+            start.store.fetch(start.step)
+        except DamagedCheckpointError as damage:
+            self.notices.append(_passed_over(start.store, start.step, damage))
+            return False
+        return True
+
+    def _require_nothing_unfinished(self, own: list[Start]) -> None:
+        if own and not (own[0].is_last or RunFolder(self._folder).summary.exists()):
+            step, other = own[0].step, self._compare(own[0], own, self.fingerprints.untrained)
+            if other.differences:
+                raise UsageError(
+                    f"{self._folder} holds another run, unfinished at step {step:,}:{other.listed()}\n"
+                    "Give each run its own output_dir. To discard that one, set overwrite_output_dir=True."
+                )
+            raise UsageError(
+                f"{self._folder} holds an unfinished run, at step {step:,}. To go on with it, "
+                "call train(resume_from_checkpoint=True). To discard it, set overwrite_output_dir=True."
+            )
+        if not own and (foreign := foreign_checkpoints(self._folder)):
+            last = foreign[max(foreign)]
+            state = read_object(last / _STATE)
+            if state.get("global_step", 0) < state.get("max_steps", 0):
+                raise UsageError(f"{self._folder} holds an unfinished run, and {_no_state(last, self.own)}")
+
+    def _is_source_of_model(self, asked: Any) -> bool:
+        """Whether `asked` is the folder that the model was loaded from, and holds nothing of a run.
+
+        transformers takes only the weights from such a folder, and the model has those already.
+        """
+        source = getattr(self.model, "name_or_path", None)
+        if not (source and asked) or asked is True:
+            return False
+        path = Path(asked).expanduser().resolve()
+        is_of_a_run = (
+            _MODEL_FOLDER.fullmatch(path.name)
+            or (path / _STATE).exists()
+            or bool(CheckpointStore(RunFolder(path).checkpoints).steps())
+        )
+        return path.is_dir() and path == Path(source).resolve() and not is_of_a_run
+
+
+def _faults(comparison: Comparison) -> tuple[int, int]:
+    return len(comparison.differences), len(comparison.doubts)
+
+
+def _no_state(checkpoint: Any, store: CheckpointStore) -> str:
+    is_theirs = any((Path(checkpoint) / name).exists() for name in ("optimizer.pt", "training_args.bin"))
+    theirs = " transformers' own Trainer wrote it, so finish the run with that." if is_theirs else ""
+    return (
+        f"there is no sound state for {checkpoint} in {store.root}, where abreast keeps the optimizer's."
+        f"{theirs} To go on from the weights alone, load the model from that folder, and train in another "
+        "output_dir."
+    )
