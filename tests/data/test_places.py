@@ -73,6 +73,10 @@ def test_a_lone_column_may_have_any_name(table_of, name, is_noted):
     assert any("is read as the header" in notice for notice in table.notices) == is_noted
 
 
+def test_a_name_stands_out_from_texts_without_spaces(table_of):
+    assert table_of("utterance\n今天天气很好\n我们去公园吧\n").columns == ["utterance"]
+
+
 @pytest.mark.parametrize(
     ("early", "late", "texts"),
     [

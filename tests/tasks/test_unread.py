@@ -60,6 +60,7 @@ def test_lists_that_pandas_wrote_to_a_csv_give_the_same_examples(tmp_path, model
         ("llama", {"input_ids": str(np.full(2000, 7))}, "left out, as NumPy does"),
         ("bert", {"tokens": str(np.full(2000, "w1")), "ner_tags": str(np.full(2000, "O"))}, "left out"),
         ("bert", {"tokens": "[w1, w2]", "ner_tags": "[O, B-PER]"}, "must be a list"),
+        ("llama", {"messages": str(CHAT).replace("'", "\u2019")}, "cannot be read as a list"),
         ("bert", {"messages": str(CHAT)}, "holds chats, which masked-lm does not read"),
         ("llama", {"prompt": "w1", "completion": str(CHAT[1:])}, "completion holds messages"),
         ("llama", {"prompt": "w1", "completion": "w2", "tools": chats.TOOLS}, "not be given 'tools'"),
@@ -79,6 +80,8 @@ def test_what_would_be_lost_is_refused(model_type, row, message):
 
 
 def test_every_row_is_checked():
+    with pytest.raises(UsageError, match="row 1: messages must be a list"):
+        prepare("llama", [{"messages": "w1"}, {"messages": str(CHAT)}])
     rows = [{"text": "w1", "label": number % 2, "weight": 1} for number in range(1200)]
     with pytest.raises(UsageError, match="row 1201: the column 'weight'"):
         prepare("bert", [*rows, rows[0] | {"weight": 3}])

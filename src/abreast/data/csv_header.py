@@ -78,14 +78,17 @@ def _doubt_about(header: Header, head: str, names: set[str]) -> Literal["name", 
         return None
     records = islice(_records(head, header.delimiter), header.title_rows + 1, 2 * MAX_TITLE_ROWS)
     texts = [record.cells[0].strip() for record in records]
-    if not texts or not _NAME.fullmatch(name):
+    if not texts:
+        return None
+    if not _NAME.fullmatch(name):
         return "data"
     is_much_shorter = 2 * len(name) < median(map(len, texts))
     if " " in name:
         is_name = is_usual[-1] or (name.istitle() and is_much_shorter)
     else:
         is_misspelt = sorted(name.casefold()) in map(sorted, names)
-        is_name = any(is_usual) or is_misspelt or is_much_shorter or all(" " in text for text in texts)
+        unlike = sum(" " in text or text.isascii() != name.isascii() for text in texts)
+        is_name = any(is_usual) or is_misspelt or is_much_shorter or 2 * unlike > len(texts)
     return "name" if is_name else "data"
 
 

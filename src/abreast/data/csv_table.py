@@ -168,8 +168,8 @@ class CsvTable(TextFileTable):
         if self._header.doubt == "data":
             raise UsageError(
                 f"{where}: the file seems to have no header, as {quote_list(self._names)} reads like the "
-                "rows below it. Add a first line with a name for the column, such as text. If that is its "
-                "name, give it as --text_column."
+                "rows below it. Start the file with a name for the column, such as text, and remove any "
+                "titles. If that is its name, give it as --text_column."
             )
         if self._header.doubt == "name":
             self.note(

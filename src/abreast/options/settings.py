@@ -128,7 +128,7 @@ class DataOptions(Options):
     target_column: str | None = None
     """Column with the target text, completion or label."""
     regression: bool | None = None
-    """Predict the label as a number. By default, when the labels are numbers with fractions."""
+    """Predict the label as a number. By default, when the labels have fractions and are no reranker's."""
     source_prefix: str = ""
     """Text put before every input, such as T5's `summarize: `."""
     source_lang: str | None = None

@@ -69,9 +69,10 @@ class DialogueReader:
         return RowSample(self._table)
 
     def _holds_messages(self, column: str) -> bool:
-        return self._sample.mostly(normalize_name(column), holds_messages) or any(
-            is_message_list(value) for value in self._sample.values(normalize_name(column))
-        )
+        """A few chats as text among other texts may be quoted, unless the column is named for chats."""
+        name = normalize_name(column)
+        is_sure = holds_messages if name in rows.CHAT_COLUMNS else is_message_list
+        return any(map(is_sure, self._sample.values(name))) or self._sample.mostly(name, holds_messages)
 
     def _chats(self, column: str, answers: str | None) -> Iterator[tuple[Row, Conversation]]:
         if self._settings.source_prefix:

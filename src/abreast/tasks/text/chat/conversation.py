@@ -26,7 +26,9 @@ _ROLES = {
 _CALLING_ROLES = ("function_call", "tool_call")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _CALL_KEYS = ("function", "arguments", "parameters")
-_PRINTED_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*['"](.*?['"])??(role|from)['"]\s*:""", re.DOTALL)
+_QUOTE = "['\"\u2018\u2019\u201c\u201d]"  # an editor may have curled them
+_PRINTED_MESSAGE = re.compile(rf"\s*(\[\s*)?\{{.*?{_QUOTE}(role|from){_QUOTE}\s*:", re.DOTALL)
+_PRINTED_CONTENT = re.compile(rf"{_QUOTE}(content|value){_QUOTE}\s*:")
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,7 @@ def _opens_with_message(value: Any) -> bool:
     first = value[0] if isinstance(value, list) else value
     if isinstance(first, dict):  # an answer may be an object that only has one of these keys
         return bool(first.keys() & {"role", "from"} and first.keys() & {"content", "value", "tool_calls"})
-    return value.lstrip().startswith("[") and re.search(r"""['"](content|value)['"]\s*:""", value) is not None
+    return value.lstrip().startswith("[") and _PRINTED_CONTENT.search(value) is not None
 
 
 def messages_of(row: Row, column: str) -> list[Message]:
