@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import peft
@@ -16,6 +17,7 @@ from abreast.models.source import load_config
 from abreast.options import resolve
 from abreast.reporting.terminal import Terminal
 from abreast.run import prepare
+from abreast.run.earlier_runs import sampled_files
 from abreast.run.first_attempt import first_attempt
 from abreast.run.identity import public_record
 from abreast.run.objects import NO_OBJECTS, UserObjects, stored_objects
@@ -133,6 +135,57 @@ def test_a_default_that_has_changed_is_kept_and_a_dropped_option_is_a_change(mod
     assert attempt(stored, overwrite_output_dir=True, seed=1, **options)[1].settings.learning_rate == 0.5
     with pytest.raises(abreast.UsageError, match="learning_rate"):
         attempt(attempt(learning_rate=0.25, **options)[2], **options)
+
+
+def released(name, tmp_path):
+    """Returns a record that the second release wrote, which must never be made again, and its options."""
+    tiny.tokenizer(False).save_pretrained(tmp_path / "tokenizer")
+    options = {"model": FIXTURES / "format-1/model", "tokenizer_name": tmp_path / "tokenizer"}
+    options |= {"config_overrides": {"max_position_embeddings": 4096}, "max_steps": 4, "batch_size": 2}
+    long_rows = [{"text": " ".join(["w1 w2 w3"] * count)} for count in (400, 5, 380, 7)]
+    data = {"train_file": long_rows, "validation_file": long_rows}
+    options |= {"train_file": PAIRS, "task": "dpo"} if name == "dpo" else data
+    return json.loads((FIXTURES / f"format-2/record-{name}.json").read_text()), options
+
+
+@pytest.mark.parametrize("name", ["long-rows", "dpo"])
+def test_a_released_run_keeps_its_lengths_and_its_rate(name, tmp_path):
+    stored, options = released(name, tmp_path)
+    anew = attempt(**options)[1]
+    assert (anew.task.max_length, anew.settings.learning_rate) == (4096, 1e-6 if name == "dpo" else 5e-5)
+    assert attempt(stored, finished=True, **options)[0] == "done"
+    for _ in range(2):  # from the release's record, and then from ours
+        decision, job, stored = attempt(stored, **options)
+        assert (decision, job.task.max_length, job.settings.learning_rate) == ("resume", 1024, 5e-5)
+
+
+def test_a_released_run_whose_rows_are_now_read_otherwise_is_not_discarded(tmp_path):
+    stored, options = released("dpo", tmp_path)
+    stored["identity"]["training data"] = "5 examples with the checksum 0"
+    with pytest.raises(abreast.UsageError, match=r"(?s)training data.*An earlier release"):
+        attempt(stored, overwrite_output_dir=True, **options)
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_a_released_embedding_run_goes_on_only_if_its_loss_is_unchanged(tmp_path, repeats):
+    bert = tiny.save_model(tmp_path / "bert", "bert", "masked-lm")
+    pairs = [{"anchor": f"w{row % 2 if repeats else row}", "positive": f"w{row + 9}"} for row in range(4)]
+    options = {"model": bert, "train_file": pairs, "task": "embedding"}
+    stored = attempt(**options)[2]
+    del stored["version"]
+    stored["identity"]["model"] = sampled_files(bert)
+    with pytest.raises(abreast.UsageError, match="loss: was") if repeats else nullcontext():
+        assert attempt(stored, **options)[0] == "resume"
+
+
+def test_a_released_reranker_keeps_its_squared_error(tmp_path):
+    bert = tiny.save_model(tmp_path / "bert", "bert", "classification", num_labels=1)
+    options = {"model": bert, "train_file": [{"text": f"w{row}", "label": row % 2} for row in range(4)]}
+    stored = attempt(regression=True, **options)[2]
+    del stored["version"]
+    stored["identity"]["model"] = sampled_files(bert)
+    assert attempt(**options)[1].task.config.problem_type != "regression"
+    assert attempt(stored, **options)[1].task.config.problem_type == "regression"
 
 
 def test_a_hub_name_goes_by_its_commit(model, tmp_path, monkeypatch):

@@ -100,6 +100,12 @@ def test_code_that_reads_something_opaque_is_known_only_in_part():
     assert describe_code(functools.partial(max, 1)) != describe_code(functools.partial(max, 2))
 
 
+def test_a_value_that_holds_itself_is_known_in_full():
+    loop = []
+    loop += [loop, loop, {"again": loop}]
+    assert not describe_code(lambda: loop).endswith(IN_PART)
+
+
 def test_code_that_another_python_compiled_is_in_doubt_and_no_difference():
     was, now = {"Python": "3.11", "loss": describe_code(lambda: 1)}, {"loss": describe_code(lambda: 2)}
     assert compare(was, now | {"Python": "3.11"}).differences.keys() == {"loss"}

@@ -62,7 +62,8 @@ class Checksum:
     """Takes values one after another. Its text says if some part of them could not be looked into."""
 
     def __init__(self, known: Iterable[Any] = (), own_package: str = "") -> None:
-        self._hash, self._own, self._depth = xxhash.xxh3_64(), own_package, 0
+        self._hash, self._own = xxhash.xxh3_64(), own_package
+        self._open: list[int] = []
         self._known = {id(each): each for each in known if each is not None}
         self._seen: dict[Any, Any] = {}
         self.is_whole = True
@@ -74,12 +75,19 @@ class Checksum:
         for value in values:
             if id(value) in self._known or isinstance(value, _WITHOUT_EFFECT):
                 continue
-            if self._depth > _DEEPEST:
+            if id(value) in self._open:  # a container that holds itself
+                continue
+            if len(self._open) > _DEEPEST:
                 self.is_whole = False
                 continue
-            self._depth += 1
-            self._add(value)
-            self._depth -= 1
+            self._open.append(id(value))
+            try:
+                self._add(value)
+            except (
+                Exception
+            ):  # a lock, a connection or a proxy: each refuses to be looked into in its own way
+                self.is_whole = False
+            self._open.pop()
         return self
 
     def _text(self, text: str) -> None:
@@ -210,11 +218,7 @@ class Checksum:
         self.add(tokenizer.get_vocab(), tokenizer.special_tokens_map, tokenizer.chat_template, sides)
 
     def _state(self, value: Any) -> None:
-        try:
-            reduced = value.__reduce_ex__(4)
-        except Exception:  # a lock, a connection or a generator: each class refuses in its own way
-            self.is_whole = False
-            return
+        reduced = value.__reduce_ex__(4)
         if isinstance(reduced, str):
             self._text(reduced)
         else:

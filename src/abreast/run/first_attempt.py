@@ -84,7 +84,7 @@ class _Preparer:
                 outcomes.append(refusal)
                 continue
             if not previous.compare(record, job, objects).differences:
-                job.notices.extend(_notices(values, stored))
+                job.notices.extend(_notices(values, job))
                 return job, record
             outcomes.append((job, record))
         first = outcomes[0]
@@ -102,11 +102,7 @@ class _Preparer:
         return job, record | {"origin": settings.resume_from_checkpoint}
 
 
-def _notices(values: dict[str, Any], stored: dict[str, Any]) -> list[str]:
-    usual = Settings.model_validate({})
-    shown = [
-        f"{name} {value}"
-        for name, value in values.items()
-        if is_earlier(stored) or value != getattr(usual, name)
-    ]
+def _notices(values: dict[str, Any], job: Job) -> list[str]:
+    has_own_rate = job.task.learning_rates is not None
+    shown = [f"{name} {value}" for name, value in values.items() if name != "learning_rate" or has_own_rate]
     return [f"As when the run began: {', '.join(shown)}."] if shown else []
