@@ -23,7 +23,8 @@ _runs: weakref.WeakKeyDictionary[nn.Module, tuple[Fingerprint, Fingerprint]] = w
 def model_entries(model: nn.Module) -> Fingerprint:
     """Each key of a config is an entry, so a key that only a later transformers or peft has is no change."""
     entries = weight_entries(model)
-    if hasattr(config := getattr(model, "config", None), "to_dict"):
+    config: Any = getattr(model, "config", None)
+    if hasattr(config, "to_dict"):
         entries |= config_entries(CONFIG, config.to_dict())
     adapters = getattr(model, "peft_config", None) or {}
     entries["adapters"] = sorted(adapters)

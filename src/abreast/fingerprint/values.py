@@ -159,7 +159,7 @@ class Checksum:
         elif inspect.getattr_static(value, "__wrapped__", None) is not None:  # a cache, or a static method
             self.add(value.__wrapped__)
         elif inspect.isroutine(value):  # written in C
-            self._text(getattr(value, "__qualname__", type(value).__name__))
+            self._text(getattr(value, "__qualname__", "a routine"))
         else:
             self._object(value)
 

@@ -81,7 +81,7 @@ def _pretrained(model: nn.Module) -> Iterator[nn.Parameter]:
 
 def _pretrained_rows(model: nn.Module) -> dict[nn.Parameter, int]:
     """Return how many rows of each grown table came with the model. Those for new tokens are drawn."""
-    rows = {}
+    rows: dict[nn.Parameter, int] = {}
     for part in _named_models(model):
         size = getattr(part.config.get_text_config(), "vocab_size", None)
         with suppress(OSError, ValueError):  # an object may outlive its folder

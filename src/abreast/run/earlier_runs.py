@@ -141,7 +141,8 @@ def changed_loss(stored: dict[str, Any], job: Job) -> dict[str, tuple[str, str]]
 
 
 def _repeats_a_text(examples: Examples) -> bool:
-    anchors, candidates, also_own = [], [], set()
+    anchors, candidates = [], []
+    also_own: set[tuple[int, ...]] = set()
     for example in examples:
         anchor, *others = (tuple(key_of(each["input_ids"])) for each in sequences_of(example))
         anchors.append(anchor)
