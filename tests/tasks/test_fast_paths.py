@@ -223,7 +223,8 @@ def test_a_model_that_keeps_its_window_from_attention_stays_padded(job, window):
         for layer in model.model.layers:
             layer.self_attn.config = tiny.config("mistral", sliding_window=None, _attn_implementation="sdpa")
 
-    prepared = job("mistral", "causal-lm", rows_for("causal-lm"), {"sliding_window": window}, max_length=300)
+    rows = [{"input_ids": [5] * 300}]  # only a window that an example can reach matters
+    prepared = job("mistral", "causal-lm", rows, {"sliding_window": window})
     assert "not told of the model's window" in tried(prepared, hide_window).paths.as_json()["unpadded"]
 
 
