@@ -116,6 +116,12 @@ def test_a_setting_that_would_go_unread_is_refused(embedder, changes, message):
         embedder(PAIR, changes)
 
 
+def test_the_length_may_be_the_tokenizers(embedder, tmp_path):
+    config = json.loads((file := tmp_path / "tokenizer_config.json").read_text())
+    file.write_text(json.dumps(config | {"model_max_length": 4}))
+    assert embedder(PAIR, {READING: {"max_seq_length": None}}).task.max_length == 4
+
+
 def test_an_anchors_own_texts_are_no_negatives(embedder):
     rows = [("w1", ["w2"]), ("w3", ["w2"]), ("w1", ["w4"]), ("w5", ["w1", "w4"])]
     negatives = [[], ["w4", "w1"], [], ["w2", "w2"]]

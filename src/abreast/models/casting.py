@@ -16,7 +16,11 @@ _MOST_HARMLESS_ROUNDING = 0.5
 
 
 def cast_model(
-    model: Any, weights: Weights, stored: StoredTensors, save_dtype: Precision | None
+    model: Any,
+    weights: Weights,
+    stored: StoredTensors,
+    untrained: StoredTensors,
+    save_dtype: Precision | None,
 ) -> tuple[Weights, torch.dtype | None, list[str]]:
     """As `cast`, for a whole model. The notices also say if the rounding undoes the training."""
     exact = stored.in_fp32_among_16_bits()
@@ -28,7 +32,10 @@ def cast_model(
     spared = {*exact, *_needing_fp32(model, DTYPES[save_dtype])} if save_dtype in ("bf16", "fp16") else ()
     converted, dtype, notices = cast(weights, save_dtype, "model", spared)
     is_rounded = dtype not in (None, torch.float32)
-    if is_rounded and (share := stored.rounding_against_change(weights, converted)) > _MOST_HARMLESS_ROUNDING:
+    if (
+        is_rounded
+        and (share := untrained.rounding_against_change(weights, converted)) > _MOST_HARMLESS_ROUNDING
+    ):
         notices.append(
             f"save_dtype {save_dtype} loses most of the training's effect: rounding moves the trained "
             f"weights {share:.0%} as far as the training did. Without save_dtype, fp32 keeps the effect."

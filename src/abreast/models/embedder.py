@@ -59,7 +59,7 @@ class Embedder:
             _pooling_mode(origin, pooling),
             pooling.get("include_prompt", True),
             bool(reading.get("do_lower_case")),
-            _positive_number(origin, reading, "max_seq_length"),
+            _positive_number(origin, reading, "max_seq_length") or _length_of_tokenizer(origin),
             own,
         )
 
@@ -168,6 +168,12 @@ def _positive_number(origin: Origin, config: Mapping[str, Any], key: str) -> int
     if value is not None and not (isinstance(value, int) and value > 0):
         raise UsageError(f"{origin.name} sets {key} to {value!r}, which is no positive number. Repair it.")
     return value
+
+
+def _length_of_tokenizer(origin: Origin) -> int | None:
+    """Newer versions keep `max_seq_length` there. A tokenizer without a limit states a huge one."""
+    length = origin.json("tokenizer_config.json").get("model_max_length")
+    return length if isinstance(length, int) and 0 < length < 2**31 else None
 
 
 def _pooling_mode(origin: Origin, config: Mapping[str, Any]) -> str:

@@ -36,6 +36,8 @@ class ModelSpec:
     added_tokens: AddedTokens = field(default_factory=AddedTokens)
     stored_files: Mapping[str, bytes] = field(default_factory=dict)
     """The checkpoint's files that are saved again as they are."""
+    trained_from: Origin | None = None
+    """For a model that is trained already, the one that its run began with."""
     loads_in_compute_dtype: bool = False
     """For a model that does not train, and whose weights lose nothing by it or had it in training."""
 

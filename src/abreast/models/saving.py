@@ -101,7 +101,8 @@ def load_generation_config(model: Any, adapter: Path) -> None:
 
 def _save_whole(model: Any, weights: Weights, model_spec: ModelSpec, folder: Path) -> list[str]:
     settings, stored = model_spec.settings, StoredTensors(model, model_spec.origin)
-    weights, dtype, notices = cast_model(model, weights, stored, settings.save_dtype)
+    untrained = StoredTensors(model, model_spec.trained_from) if model_spec.trained_from else stored
+    weights, dtype, notices = cast_model(model, weights, stored, untrained, settings.save_dtype)
     keeps_keys = model_spec.model_object and not settings.lora_r  # the weights go back into the user's object
     with _default_generation_config(model):
         stored.save_with(weights, folder, save_original_format=not keeps_keys)

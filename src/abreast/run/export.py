@@ -137,6 +137,12 @@ def _write(
     if not trained.checkpoint:
         stored = next((name for name, dtype in DTYPES.items() if dtype == spec.config.dtype), "fp32")
         model = replace(trained, spec=replace(spec, loads_in_compute_dtype=True)).load(stored, _CPU)  # type: ignore[arg-type]
+        if source.record and settings.save_dtype:
+            base = source.exported_record()["recipe"]["settings"]
+            revised = settings.model_copy(
+                update={name: base.get(name) for name in ("model", "model_revision")}
+            )
+            spec = replace(spec, trained_from=Origin.of(revised, revised.model))
         return save_model(model, model.state_dict(), spec, tokenizer, stage)
     assert task is not None
     precision = source.record["precision"]

@@ -54,7 +54,7 @@ def model_card(
     sections = [
         f"---\n{yaml.safe_dump({name: value for name, value in metadata.items() if value})}---",
         f"# {repo_id.rpartition('/')[2]}",
-        f"A {facts['task']} {kind}, trained {origin} on {examples}.",
+        f"This {facts['task']} {kind} was trained {origin} on {examples}.",
         f"```python\n{loading_code(repo_id, folder, settings, facts)}\n```",
         *(["## Results", _table("Metric", scores)] if scores else []),
         "## Training",
