@@ -120,6 +120,6 @@ explain:
     --json
 doctor:
   - >
-    --devices --hang_timeout --join_timeout --json --master_addr --master_port --node_rank --nodes
-    --output_dir --use_cpu
+    --devices --gpu --hang_timeout --join_timeout --json --master_addr --master_port --node_rank --nodes
+    --output_dir --time_limit --use_cpu
 sagemaker: []
