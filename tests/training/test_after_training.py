@@ -167,6 +167,7 @@ def results(root):
     jobs = {}
     for name, (_, strategy) in EVALUATIONS.items():
         data = {"validation_file": root / "labels.jsonl"} if name == "exported" else {}
+        data |= {"task": f"{__name__}:Gain"} if name == "gain" else {}
         jobs["evaluate", name] = prepared(model=root / name, strategy=strategy, **data)
     for name, file in PREDICTIONS.items():
         limit = {"generation_max_length": 4} if name == "llama" else {}
