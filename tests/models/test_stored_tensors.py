@@ -150,7 +150,7 @@ def test_a_merge_keeps_a_small_adapter_and_rounding_that_loses_it_says_so(tmp_pa
 
     for name, options in {"merged": MERGED, "whole": {}}.items():
         (notice,) = saved(base, tmp_path / name, step=1e-6, save_dtype="bf16", **options)[1]
-        assert "loses most of the training's effect" in notice
+        assert "loses much of the training's effect" in notice
         assert 90 <= int(notice.partition("%")[0].split()[-1]) <= 100
         assert not saved(base, tmp_path / f"{name}-far", step=0.05, save_dtype="bf16", **options)[1]
 

@@ -37,7 +37,7 @@ def cast_model(
         and (share := untrained.rounding_against_change(weights, converted)) > _MOST_HARMLESS_ROUNDING
     ):
         notices.append(
-            f"save_dtype {save_dtype} loses most of the training's effect: rounding moves the trained "
+            f"save_dtype {save_dtype} loses much of the training's effect: rounding moves the trained "
             f"weights {share:.0%} as far as the training did. Without save_dtype, fp32 keeps the effect."
         )
     return converted, dtype, notices
