@@ -17,7 +17,7 @@ from support.in_process import killed_at
 
 import abreast
 
-SEEDS, COMMANDS = int(os.environ.get("OWNERSHIP_SEEDS", 3)), 16
+SEEDS, COMMANDS = int(os.environ.get("OWNERSHIP_SEEDS", 4)), 16
 HARMLESS = (
     *("notes.txt", "README.md", "merged/model.gguf", "logs/rank-notes.log", "reference/mine.npy"),
     *("checkpoints/step-1/notes.txt", "checkpoints/step-2/mine.safetensors", "checkpoints/.mine.partial"),
@@ -67,6 +67,9 @@ class User:
         file.parent.mkdir(parents=True, exist_ok=True)
         self.files[file] = (file.read_bytes() if file.exists() else b"Mine.") + b"\n"
         file.write_bytes(self.files[file])
+        self.note_change(file)
+
+    def note_change(self, file):
         if file.name in ("model.safetensors", "config.json", "generation_config.json", "chat_template.jinja"):
             self.finished.pop(file.parent.parent if file.parent.name == "merged" else file.parent, None)
 
@@ -146,7 +149,7 @@ class User:
         print(f"=== {command.__name__} in {folder.name}, {self.asked.get(folder)}: {outcome}")
 
     def follow(self, refusal):
-        """A refusal must be for a cause that is true. One that names a file of the user's gets it moved."""
+        """Move the file that a refusal names, which must be one of the user's."""
         print(refusal)
         if (
             "has been edited" in refusal
@@ -157,6 +160,7 @@ class User:
             self.check()
             del self.files[file]
             shutil.rmtree(file.parent) if file.name == "weights.pt" else file.unlink()
+            self.note_change(file)
         return "refused"
 
     def require_same(self, folder, right):

@@ -108,6 +108,9 @@ def test_a_finished_run_whose_weights_have_gone_saves_them_again(out, train, inp
     (out / "adapter_model.safetensors").unlink()
     train(**options)
     assert (out / "adapter_model.safetensors").read_bytes() == weights
+    (out / "chat_template.jinja").unlink()
+    train(**options)
+    assert (out / "chat_template.jinja").exists()
     shutil.rmtree(out / "merged")
     shutil.rmtree(out / "checkpoints")
     with pytest.raises(abreast.UsageError, match="weights have been moved or replaced"):
@@ -176,7 +179,10 @@ def test_a_trainer_keeps_the_files_of_its_script(tmp_path, inputs, load, trainer
     trainer.save_model()
     trainer.create_model_card()
     assert {(tmp_path / "out" / name).read_text() for name in mine} == {"[]"}
-    assert os.listdir(tmp_path / "out/checkpoint-1") == ["notes.txt"]
+    assert names_in(tmp_path / "out/checkpoint-1") == {"notes.txt", LEDGER}
+    (tmp_path / "out/checkpoint-2/adapter_config.json").write_text("{}")
+    with pytest.raises(abreast.UsageError, match=r"checkpoint-2/adapter_config\.json .* edited"):
+        trainer_of(load(inputs.plain, adapted=True), overwrite_output_dir=True).train()
 
 
 def test_a_trainer_is_refused_where_it_would_replace_another_run(out, tmp_path, inputs, load, trainer_of):

@@ -9,7 +9,7 @@ from abreast.errors import UsageError
 from abreast.launcher import Nodes
 from abreast.options import Settings
 from abreast.ownership.ledger import Ledger
-from abreast.ownership.names import MERGED_FILES, MODEL_FILES, WEIGHTS, matching, rank_logs
+from abreast.ownership.names import CARD, MERGED_FILES, MODEL_FILES, WEIGHTS, matching, rank_logs
 from abreast.training.job import Attempt, Job
 
 _SOURCES = ("config_name", "tokenizer_name", "chat_template")
@@ -92,13 +92,19 @@ def _inputs(sources: dict[str, str | None], data: Settings | None) -> Iterator[t
 
 
 def holds_its_model(attempt: Attempt, nodes: Nodes) -> bool:
-    """Whether a finished run's weights are there as it saved them. If not, it can save them again."""
+    """Whether a finished run's model is there. If not, the run can save it again from its checkpoint."""
     ledger = Ledger(attempt.job.settings.output_dir)
-    weights = matching(ledger.names(writer="run"), [*WEIGHTS, *(f"merged/{pattern}" for pattern in WEIGHTS)])
-    is_whole = nodes.rank == 0 and bool(matching(weights, WEIGHTS)) and all(map(ledger.owns, weights))
-    if not (is_whole := nodes.gather(is_whole)[0]) and attempt.start is None:
+    names = [name for name in ledger.names(writer="run", is_model=True) if name != CARD]
+    weights = matching(names, [*WEIGHTS, *(f"merged/{pattern}" for pattern in WEIGHTS)])
+    has_weights = nodes.rank == 0 and bool(matching(weights, WEIGHTS)) and all(map(ledger.owns, weights))
+    has_weights, has_all = nodes.gather(
+        [has_weights, all((ledger.folder / name).exists() for name in names)]
+    )[0]
+    if attempt.start:
+        return has_weights and has_all
+    if not has_weights:
         raise UsageError(
             f"{ledger.folder} holds this run, but its weights have been moved or replaced, and there is no "
             "checkpoint to save them from. Choose another output_dir, or add --overwrite_output_dir."
         )
-    return is_whole
+    return True

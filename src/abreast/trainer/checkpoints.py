@@ -18,6 +18,7 @@ from abreast.engine.checkpointer import Checkpointer
 from abreast.engine.engine import Engine
 from abreast.errors import UsageError
 from abreast.ownership.ledger import Ledger
+from abreast.trainer.destinations import checkpoints_in_the_way
 from abreast.trainer.engine_setup import follows_metric
 from abreast.trainer.outputs import write_state
 from abreast.trainer.resuming import Start, StartFinder, batch_per_device, foreign_checkpoints, stored_starts
@@ -113,12 +114,13 @@ class TrainerCheckpoints:
                 f"The checkpoint is at step {done:,}, and this run has only {state.max_steps:,} steps. Give "
                 "more max_steps or num_train_epochs, or name an earlier checkpoint."
             )
-        for step, folder in foreign_checkpoints(self._folder).items():
+        taken = checkpoints_in_the_way(self._folder, self._trainer.model, self._trainer.processing_class)
+        for step, place in (taken | foreign_checkpoints(self._folder)).items():
             is_due = args.save_strategy != "steps" or step % state.save_steps == 0 or step == state.max_steps
             if args.save_strategy != "no" and done < step <= state.max_steps and is_due:
                 raise UsageError(
-                    f"{folder} is a checkpoint of another Trainer's, such as transformers' own, and this run "
-                    "would write there. Choose another output_dir, or move it."
+                    f"{place} is of another Trainer, such as transformers' own, or has been edited, and this "
+                    "run would write there. Choose another output_dir, or move it."
                 )
 
     def save(self, *, routine: bool = True) -> None:

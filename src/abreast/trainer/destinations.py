@@ -12,6 +12,7 @@ from abreast.checkpoints.store import CheckpointStore
 from abreast.cluster.ranks import join_ranks
 from abreast.errors import UsageError
 from abreast.ownership.ledger import Ledger
+from abreast.ownership.names import ADAPTER_CONFIG, TOKENIZER_FILES, WEIGHTS
 from abreast.trainer.placement import Placement
 from abreast.trainer.settings import settings_of
 from abreast.training.run_folder import RunFolder
@@ -32,6 +33,21 @@ def locked_on_every_node(args: Any, owner: str) -> Iterator[CheckpointStore]:
     store = _store(args, ranks.gather(owner)[0])
     with held_by_each_node(ranks, _locked(args, store)):
         yield store
+
+
+def checkpoints_in_the_way(folder: Path, model: Any, tokenizer: Any) -> dict[int, Path]:
+    """Return, by step, a file in `checkpoint-N` that is not abreast's, and that a save would replace."""
+    saved = [*WEIGHTS, "trainer_state.json", *(() if tokenizer is None else TOKENIZER_FILES)]
+    if hasattr(model, "peft_config"):
+        saved.append(ADAPTER_CONFIG)
+    elif hasattr(model, "save_pretrained"):
+        saved += ["config.json", "generation_config.json"]
+    found = {}
+    for place in folder.glob("checkpoint-*"):
+        if (step := place.name.removeprefix("checkpoint-")).isdecimal():
+            ledger = Ledger(place)
+            found |= {int(step): place / name for name in ledger.present(saved) if not ledger.owns(name)}
+    return found
 
 
 def _store(args: Any, owner: str) -> CheckpointStore:
