@@ -42,7 +42,7 @@ def checkpoints_in_the_way(folder: Path, model: Any, tokenizer: Any) -> dict[int
         saved.append(ADAPTER_CONFIG)
     elif hasattr(model, "save_pretrained"):
         saved += ["config.json", "generation_config.json"]
-    found = {}
+    found: dict[int, Path] = {}
     for place in folder.glob("checkpoint-*"):
         if (step := place.name.removeprefix("checkpoint-")).isdecimal():
             ledger = Ledger(place)
