@@ -5,7 +5,7 @@ train:
     --attn_implementation --auto_find_batch_size --average_tokens_across_devices --batch_eval_metrics
     --batch_size --batch_size_per_device --bf16 --bf16_full_eval --block_size --bnb_4bit_compute_dtype
     --bnb_4bit_quant_storage --bnb_4bit_quant_type --bnb_4bit_use_double_quant --cache_dir
-    --chat_template --save_dtype
+    --chat_template --keep_rows_without_targets --mask_own_positives --save_dtype
     --chat_template_path --checkpoint_uri --completion_only_loss --config_name --config_overrides
     --beta --temperature --context_parallel_size --sequence_parallel_degree --tensor_parallel_size
     --compile --context_parallel --cpu_offload --cuda_graphs --data_seed --dataloader_drop_last --dataloader_in_order

@@ -22,14 +22,15 @@ SETTINGS = {
         validation_file test_file dataset_name dataset_config_name encoding text_column
         text_pair_column target_column regression source_prefix source_lang target_lang max_length
         max_prompt_length
-        max_target_length packing line_by_line max_train_samples max_eval_samples max_predict_samples
+        max_target_length keep_rows_without_targets
+        packing line_by_line max_train_samples max_eval_samples max_predict_samples
         validation_split_percentage shuffle overwrite_cache
     """,
     "Mathematics": """
         batch_size batch_size_per_device num_train_epochs max_steps learning_rate lr_scheduler_type
         lr_scheduler_kwargs warmup_steps optim optim_args adam_beta1 adam_beta2 adam_epsilon weight_decay
         max_grad_norm label_smoothing_factor mlm_probability plm_probability max_span_length
-        beta loss_type temperature seed full_determinism precision tf32
+        beta loss_type temperature mask_own_positives seed full_determinism precision tf32
     """,
     "Mechanics": """
         strategy context_parallel micro_batch_tokens activation_checkpointing cpu_offload memory_limit

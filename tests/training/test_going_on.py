@@ -2,11 +2,11 @@
 
 import json
 import shutil
-from contextlib import nullcontext
 from pathlib import Path
 
 import peft
 import pytest
+import torch
 import transformers
 from support import tiny
 
@@ -24,6 +24,7 @@ from abreast.run.objects import NO_OBJECTS, UserObjects, stored_objects
 from abreast.run.resume import PreviousRun
 from abreast.run.source import EXPORTED_RECORD, find_source
 from abreast.tasks.dpo import DPO
+from abreast.tasks.examples import Examples
 from abreast.training.job import ResumePoint
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -166,24 +167,47 @@ def test_a_released_run_whose_rows_are_now_read_otherwise_is_not_discarded(tmp_p
         attempt(stored, overwrite_output_dir=True, **options)
 
 
-@pytest.mark.parametrize("repeats", [False, True])
-def test_a_released_embedding_run_goes_on_only_if_its_loss_is_unchanged(tmp_path, repeats):
+def as_released(record, model):
+    """Strip a record of what earlier releases did not store."""
+    del record["version"]
+    record["identity"]["model"] = sampled_files(model)
+    del record["identity"]["mask_own_positives"]
+    for name in ("keep_rows_without_targets", "mask_own_positives"):
+        record["recipe"]["settings"].pop(name, None)
+    return record
+
+
+def test_a_released_embedding_run_keeps_its_loss(tmp_path):
     bert = tiny.save_model(tmp_path / "bert", "bert", "masked-lm")
-    pairs = [{"anchor": f"w{row % 2 if repeats else row}", "positive": f"w{row + 9}"} for row in range(4)]
+    pairs = [{"anchor": f"w{row % 2}", "positive": f"w{row + 9}"} for row in range(4)]
     options = {"model": bert, "train_file": pairs, "task": "embedding"}
-    stored = attempt(**options)[2]
-    del stored["version"]
-    stored["identity"]["model"] = sampled_files(bert)
-    with pytest.raises(abreast.UsageError, match="loss: was") if repeats else nullcontext():
-        assert attempt(stored, **options)[0] == "resume"
+    _, anew, record = attempt(**options)
+    stored = as_released(record, bert)
+    for _ in range(2):  # from the release's record, and then from ours
+        decision, job, stored = attempt(stored, **options)
+        assert (decision, job.settings.mask_own_positives) == ("resume", False)
+
+    vectors = [torch.eye(2)] * 4  # every candidate is as near as any other
+    masked, plain = (
+        each.task.differentiate(vectors, list(Examples(each.stores["train"], 0)))[0] for each in (anew, job)
+    )
+    assert (masked.exp().round().tolist(), plain.exp().round().tolist()) == ([3] * 4, [4] * 4)
+
+
+@pytest.mark.parametrize("emptied", [1, 3])
+def test_a_released_run_keeps_its_rows_without_targets(model, emptied):
+    rows = [{"prompt": "w1 " * (20 if row < emptied else 2), "completion": "w2"} for row in range(4)]
+    options = {"model": model, "train_file": rows, "max_length": 8}
+    stored = as_released(attempt(keep_rows_without_targets=True, **options)[2], model)
+    for _ in range(2):
+        decision, job, stored = attempt(stored, **options)
+        assert (decision, len(job.stores["train"])) == ("resume", 4)
 
 
 def test_a_released_reranker_keeps_its_squared_error(tmp_path):
     bert = tiny.save_model(tmp_path / "bert", "bert", "classification", num_labels=1)
     options = {"model": bert, "train_file": [{"text": f"w{row}", "label": row % 2} for row in range(4)]}
-    stored = attempt(regression=True, **options)[2]
-    del stored["version"]
-    stored["identity"]["model"] = sampled_files(bert)
+    stored = as_released(attempt(regression=True, **options)[2], bert)
     assert attempt(**options)[1].task.config.problem_type != "regression"
     assert attempt(stored, **options)[1].task.config.problem_type == "regression"
 

@@ -89,7 +89,13 @@ def test_compute_loss_gets_the_fast_paths_that_are_safe_for_it(trained):
     used = [
         name for name, outcome in trained[1]["compute_loss"].summary["fast_paths"].items() if outcome is True
     ]
-    assert used == ["padded_batches", "fused_norms", "in_place_gradients", "in_place_embeddings"]
+    assert used == [
+        "padded_batches",
+        "left_padded_prompts",
+        "fused_norms",
+        "in_place_gradients",
+        "in_place_embeddings",
+    ]
 
 
 def spread():

@@ -141,6 +141,8 @@ class DataOptions(Options):
     """For dpo: a longer prompt keeps its last so many tokens."""
     max_target_length: int | None = Field(None, ge=1)
     """A seq2seq target is cut to this many tokens. By default, as for `max_length`."""
+    keep_rows_without_targets: bool = False
+    """Keep the rows that `max_length` leaves without targets, however many. They take places in a step."""
     packing: bool = False
     """Fill rows of `max_length` tokens, or 1,024, with whole examples that do not attend to each other."""
     line_by_line: bool | None = None
@@ -206,6 +208,8 @@ class MathematicsOptions(Options):
     """The loss of dpo."""
     temperature: float = Field(0.05, gt=0)
     """For embedding: the cosines are divided by it."""
+    mask_own_positives: bool = True
+    """For embedding: a text that is a positive of an anchor, or the anchor itself, is not its negative."""
     seed: int = Field(42, ge=0, lt=2**32)
     """Seeds new weights, the order of examples, masks and dropout."""
     full_determinism: bool = False

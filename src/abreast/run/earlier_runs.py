@@ -21,9 +21,6 @@ from abreast.run.identity import PARAMETERS_VERSION, RECORD_VERSION
 from abreast.run.objects import UserObjects
 from abreast.run.recipe import DATA_SETTINGS, MODEL_SETTINGS
 from abreast.tasks.embedding import Embedding
-from abreast.tasks.examples import Examples
-from abreast.tasks.text.own_positives import ALSO_OWN, key_of
-from abreast.tasks.text.sequences import sequences_of
 from abreast.tasks.user_task import is_built_in
 from abreast.training.job import STREAMED_FILES, Job
 
@@ -33,6 +30,7 @@ EARLIER_RELEASE = (
     "model in a new output_dir."
 )
 _LEARNING_RATE, _MAX_LENGTH, _MAX_TARGET_LENGTH = 5e-5, 1024, 128
+EARLIER_SWITCHES = {"keep_rows_without_targets": True, "mask_own_positives": False}
 _NEWER_OPTIONS = {
     "beta": 0.1,
     "loss_type": "sigmoid",
@@ -64,6 +62,7 @@ def earlier_defaults(record: dict[str, Any], given: Settings, objects: UserObjec
     sure: dict[str, Any] = (
         {"learning_rate": _LEARNING_RATE} if identity["learning_rate"] == _LEARNING_RATE else {}
     )
+    sure |= EARLIER_SWITCHES
     is_multi_label = "set_format" in record.get("recipe", {}).get("metadata", {})
     if identity["task"] == "classification" and identity["labels"] is None and not is_multi_label:
         sure["regression"] = True  # a head of one output was trained by squared error, even on 0 and 1
@@ -130,26 +129,12 @@ def earlier_doubts(stored: dict[str, Any], job: Job, objects: UserObjects) -> li
 
 
 def changed_loss(stored: dict[str, Any], job: Job) -> dict[str, tuple[str, str]]:
-    """Return the difference if the loss is not the one that the run began with, on this data."""
+    """Return the difference if the loss is not the one that the run began with."""
     if not (is_earlier(stored) and isinstance(job.task, Embedding)):
         return {}
     if job.task.embedder.width:
         return {"loss": ("of whole vectors", f"of their first {job.task.embedder.width} numbers")}
-    if job.is_streamed or _repeats_a_text(Examples(job.stores["train"], 0)):
-        return {"loss": ("with an anchor's own positives among its negatives", "without them")}
     return {}
-
-
-def _repeats_a_text(examples: Examples) -> bool:
-    anchors, candidates = [], []
-    also_own: set[tuple[int, ...]] = set()
-    for example in examples:
-        anchor, *others = (tuple(key_of(each["input_ids"])) for each in sequences_of(example))
-        anchors.append(anchor)
-        candidates += others
-        also_own.update(map(tuple, example[ALSO_OWN].reshape(-1, 2).tolist()))
-    repeats = len(set(anchors)) < len(anchors) or len(set(candidates)) < len(candidates)
-    return repeats or not also_own.isdisjoint(candidates)
 
 
 def release_explains(stored: dict[str, Any], comparison: Comparison) -> bool:

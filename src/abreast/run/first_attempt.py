@@ -103,6 +103,10 @@ class _Preparer:
 
 
 def _notices(values: dict[str, Any], job: Job) -> list[str]:
-    has_own_rate = job.task.learning_rates is not None
-    shown = [f"{name} {value}" for name, value in values.items() if name != "learning_rate" or has_own_rate]
+    matters = {
+        "learning_rate": job.task.learning_rates is not None,
+        "mask_own_positives": job.task.name == "embedding",
+        "keep_rows_without_targets": any("left with no target" in notice for notice in job.notices),
+    }
+    shown = [f"{name} {value}" for name, value in values.items() if matters.get(name, True)]
     return [f"As when the run began: {', '.join(shown)}."] if shown else []

@@ -13,7 +13,7 @@ from abreast.models.saving import BASE_CONFIG
 from abreast.models.source import has_tokenizer, load_config, require_weights
 from abreast.models.trained import TrainedModel
 from abreast.options import Settings
-from abreast.run.earlier_runs import earlier_lengths, is_earlier
+from abreast.run.earlier_runs import EARLIER_SWITCHES, earlier_lengths, is_earlier
 from abreast.run.kept_values import with_values
 from abreast.run.model_spec import model_spec_for
 from abreast.run.objects import UserObjects
@@ -86,11 +86,11 @@ def rebuild_task(
     is_runs_task = bool(recipe) and settings.task == recipe["task"]
     tables: dict[Any, Table] = {} if table is None or is_runs_task else {"train": table}
     if is_runs_task and is_earlier(source.record):
-        lengths = earlier_lengths(
+        begun = EARLIER_SWITCHES | earlier_lengths(
             source.record | {"recipe": recipe}, config, objects.find_tokenizer(settings)
         )
         settings = with_values(
-            settings, {name: lengths[name] for name in lengths.keys() - settings.model_fields_set}
+            settings, {name: begun[name] for name in begun.keys() - settings.model_fields_set}
         )
     task, notices = build_task(settings, tables, objects, config, source.adapter)
     if source.checkpoint and "vocabulary" in recipe:

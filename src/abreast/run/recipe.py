@@ -18,7 +18,15 @@ _OF_ONE_FILE = (
 DATA_SETTINGS = (
     *(name for name in DataOptions.model_fields if name not in _OF_ONE_FILE),
     *("label_smoothing_factor", "mlm_probability", "plm_probability", "max_span_length", "beta", "loss_type"),
-    *("temperature", "seed", "precision", "tf32", "predict_with_generate", "generation_metric"),
+    *(
+        "temperature",
+        "mask_own_positives",
+        "seed",
+        "precision",
+        "tf32",
+        "predict_with_generate",
+        "generation_metric",
+    ),
     *("generation_max_length", "generation_num_beams"),
 )
 """The settings that shape the examples and their scores."""

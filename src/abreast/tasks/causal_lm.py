@@ -58,7 +58,7 @@ class CausalLM(GeneratingTask):
             log.metadata["has_prompts"] = True
             for row, dialogue in dialogues:
                 log.metadata["stop_ids"] = sorted({*log.metadata.get("stop_ids", ()), *dialogue.stop_ids})
-                if not log.drops_after_cut(row, dialogue.labels, self.max_length):
+                if not log.drops_after_cut(row, dialogue.labels, self.max_length, self.settings):
                     yield self._fitted(dialogue, log)
         else:
             log.metadata["has_prompts"] = False

@@ -179,10 +179,10 @@ class Embedding(TextTask):
         with torch.enable_grad():
             for some in _groups(len(counts), _ANCHORS_AT_ONCE):
                 scores = vectors[anchors[some]] @ vectors[others].T / self.settings.temperature
-                hidden = to_device(torch.from_numpy(own.false_negatives(some)), vectors.device)
-                losses.append(
-                    cross_entropy(scores.masked_fill(hidden, -torch.inf), positives[some], reduction="none")
-                )
+                if self.settings.mask_own_positives:
+                    hidden = to_device(torch.from_numpy(own.false_negatives(some)), vectors.device)
+                    scores = scores.masked_fill(hidden, -torch.inf)
+                losses.append(cross_entropy(scores, positives[some], reduction="none"))
                 losses[-1].sum().backward()
         assert vectors.grad is not None
         return torch.cat(losses).detach(), vectors.grad.split(counts)

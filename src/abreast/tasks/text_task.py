@@ -77,6 +77,7 @@ class TextTask(Task):
     token_settings: ClassVar[Sequence[str]] = (
         *("text_column", "text_pair_column", "target_column", "regression", "source_prefix", "source_lang"),
         *("target_lang", "packing", "line_by_line", "predict_with_generate", "validation_split_percentage"),
+        "keep_rows_without_targets",
     )
     attention_cost = 0.0
     """The time that one token takes to attend to another, in tokens."""

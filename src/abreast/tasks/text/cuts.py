@@ -36,7 +36,7 @@ class Cuts:
         """Refuse to lose most rows. Most targets may be lost only to a limit that the user gave."""
         given = getattr(settings, self.option)
         cause = f"{self.option} {self.limit}" + ("" if given == self.limit else ", the model's limit,")
-        if 2 * self.emptied_rows > self.rows:
+        if 2 * self.emptied_rows > self.rows and not settings.keep_rows_without_targets:
             room = f"raise {self.option}" if given == self.limit else "use a model with more positions"
             raise UsageError(
                 f"{cause} leaves {self.emptied_rows:,} of the {self.rows:,} rows of {name} no targets to "

@@ -71,11 +71,11 @@ class EncodingLog:
             return True
         return False
 
-    def drops_after_cut(self, row: Row, labels: Sequence[int], limit: int) -> bool:
+    def drops_after_cut(self, row: Row, labels: Sequence[int], limit: int, settings: Settings) -> bool:
         """Count what a cut to `limit` takes from a row's labels. Return whether to drop the row for it."""
         kept, lost = (len(part) - part.count(IGNORED) for part in (labels[:limit], labels[limit:]))
         is_emptied = self.cuts.add(kept + lost, kept, limit)
-        if is_emptied and self.split == "train":
+        if is_emptied and self.split == "train" and not settings.keep_rows_without_targets:
             self.count(f"dropped, as max_length {limit} leaves no target", row)
             return True
         if len(labels) > limit:

@@ -65,7 +65,7 @@ def id_rows(
         if not fields["input_ids"]:
             raise UsageError(f"{row.where}: input_ids is empty. Remove the row.")
         kept = allowed_length(fields["input_ids"], "max_length", settings, vocabulary, row)
-        if not log.drops_after_cut(row, fields.get("labels", fields["input_ids"]), kept):
+        if not log.drops_after_cut(row, fields.get("labels", fields["input_ids"]), kept, settings):
             yield row, {name: values[:kept] for name, values in fields.items()}
 
 
