@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 from dataclasses import replace
+from pathlib import Path
 from typing import ClassVar
 
 import peft
@@ -18,7 +19,7 @@ from abreast.errors import UsageError
 from abreast.models.added_tokens import AddedTokens
 from abreast.models.loading import build_model
 from abreast.models.saving import names_to_save, save_model
-from abreast.reporting.hub.loading_code import LOCAL_BASE, loading_code
+from abreast.reporting.hub.loading_code import loading_code
 from abreast.reporting.hub.local_paths import public_content
 from abreast.reporting.hub.model_files import model_files
 from abreast.run.earlier_runs import as_begun
@@ -102,7 +103,8 @@ def by_the_card(job, folder):
         facts["grown_vocabulary"] = model_spec.vocabulary
     defined = {}
     code = loading_code(str(repository), folder, job.settings, facts)
-    exec(code.replace(LOCAL_BASE, job.settings.model), defined)
+    with contextlib.chdir(Path(job.settings.model).parent):
+        exec(code, defined)
     return defined["model"]
 
 

@@ -163,7 +163,7 @@ def _count_target(row: Row, tokens: int, limit: int, log: EncodingLog) -> None:
 
 
 def _translation(row: Row, column: str, source: str, target: str, log: EncodingLog) -> tuple[Row, str, str]:
-    texts = row.values.get(column)
+    texts = rows.unpacked(row.values.get(column))
     needed = [source] if log.split == "test" else [source, target]
     if not isinstance(texts, dict) or not all(language in texts for language in needed):
         raise UsageError(f"{row.where}: {column} must hold a text for {' and '.join(needed)}.")

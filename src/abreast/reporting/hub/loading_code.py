@@ -1,5 +1,6 @@
 """Writes the lines of Python with which the model card loads what a run saved."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +12,6 @@ from abreast.ownership.unrecorded import read_object
 from abreast.reporting.hub.local_paths import is_local
 from abreast.reporting.hub.model_files import holds_adapter
 
-LOCAL_BASE = "path/to/the/base/model"
-"""Stands for a base model that is not on the hub, and that the uploaded adapter does not name."""
 _PEFT_CLASSES = re.compile("(Seq2SeqLM|CausalLM|(Sequence|Token)Classification|QuestionAnswering)$")
 
 
@@ -28,11 +27,14 @@ def loading_code(repo_id: str, folder: Path, settings: Settings, facts: Mapping[
     base = read_object(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
     has_base_config, is_base_named = (folder / "base_config").exists(), bool(base) and not is_local(str(base))
     if has_base_config or not is_base_named:
-        from_peft, from_transformers, lines, arguments = ["PeftModel"], [auto_class], [], [f'"{LOCAL_BASE}"']
+        from_peft, from_transformers, lines, arguments = ["PeftModel"], [auto_class], [], ["folder"]
         if is_base_named:
             from_peft.insert(0, "PeftConfig")
             lines.append(f"adapter = PeftConfig.from_pretrained({source})")
             arguments = ["adapter.base_model_name_or_path", "revision=adapter.revision"]
+        else:  # the folder's own name tells nothing about the machine
+            name = Path(settings.model or base or "base").absolute().name
+            lines += ["# The base model is not on the hub.", f"folder = {json.dumps(f'./{name}')}"]
         if has_base_config:
             from_transformers.insert(0, "AutoConfig")
             lines.append(f'config = AutoConfig.from_pretrained({source}, subfolder="base_config"{trust})')
