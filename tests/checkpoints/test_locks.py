@@ -77,7 +77,7 @@ def inputs(tmp_path_factory):
 @pytest.mark.parametrize(
     ("command", "slow_work"),
     [
-        ("train --model {model} --train_file {data} --use_cpu", "train.prepare_job"),
+        ("train --model {model} --train_file {data} --use_cpu", "first_attempt.prepare_job"),
         ("predict --model {model} --test_file {data} --use_cpu", "request.find_source"),
         ("export {model}", "export.find_source"),
     ],

@@ -88,7 +88,7 @@ def test_importing_abreast_does_not_import_torch():
         (lambda given: {"target_column": "complete"}, "Did you mean 'completion'"),
         (lambda given: {"lerning_rate": 1}, "Did you mean 'learning_rate'"),
         (lambda given: {"train_file": given["train_file"] + ".empty.csv"}, "empty|no rows"),
-        (lambda given: {"output_dir": given["model"]}, "holds other files"),
+        (lambda given: {"output_dir": given["model"]}, "holds the base model"),
     ],
 )
 def test_a_bad_request_is_refused_before_anything_starts(options, capsys, change, message):
