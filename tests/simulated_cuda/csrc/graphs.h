@@ -23,7 +23,8 @@ void end_capture(Graph& graph) {
   std::erase_if(state.capturing, [&](auto& each) { return each.second == &graph; });
   for (auto& [memory, bytes] : std::exchange(graph.before, {}))
     memcpy(memory->data, bytes.data(), bytes.size());
-  for (auto& memory : graph.pool) memory->scramble();
+  for (auto& memory : graph.pool)
+    if (!memory->was_released) memory->scramble();
   state.generators[current].set_offset(graph.offset);
   state.generators[current].get<Generator>()->is_left_capturing = graph.is_invalid;
   TORCH_CHECK(!graph.is_invalid, "CUDA error: operation failed due to a previous error during capture");

@@ -6,6 +6,8 @@
 #include "state.h"
 
 namespace simulated {
+constexpr size_t kLargeBytes = 1 << 17;
+
 struct Block {
   MemoryPtr memory;
   DeviceIndex device;
@@ -16,6 +18,11 @@ void free_block(void* context) {
   std::unique_ptr<Block> block(static_cast<Block*>(context));
   Lock lock(state.mutex);
   block->memory->is_freed = true;
+  // A real graph reuses what its capture frees. Here each tensor has its own address, so it gives pages back.
+  if (Graph* graph = capture(); graph && block->memory->is_in_pool && block->memory->bytes >= kLargeBytes) {
+    block->memory->release_pages();
+    graph->kernels.push_back([memory = block->memory] { memory->release_pages(); });
+  }
   state.cards[block->device].allocated -= block->counted;
 }
 
@@ -43,74 +50,76 @@ void count_workspace(int64_t bytes) {
   state.cards[current].allocated -= counted;
 }
 
-struct DeviceAllocator final
-    : c10::DeviceAllocator{c10::DataPtr allocate(size_t bytes) override{TORCH_CHECK(
-          !state.is_forked, "CUDA error: initialization error (CUDA was used in a forked process)");
-Device device(kCUDA, index_of(-1));
-if (!bytes) return {nullptr, device};
-Lock lock(state.mutex);
-int64_t counted = count_allocation(device.index(), bytes);
-auto memory = std::make_shared<Memory>(bytes);
-if (Graph* graph = capture()) memory->is_in_pool = true, graph->pool.push_back(memory);
-return {memory->data, new Block{memory, device.index(), counted}, free_block, device};
-}  // namespace simulated
+struct DeviceAllocator final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    TORCH_CHECK(!state.is_forked, "CUDA error: initialization error (CUDA was used in a forked process)");
+    Device device(kCUDA, index_of(-1));
+    if (!bytes) return {nullptr, device};
+    Lock lock(state.mutex);
+    int64_t counted = count_allocation(device.index(), bytes);
+    auto memory = std::make_shared<Memory>(bytes);
+    if (Graph* graph = capture()) memory->is_in_pool = true, graph->pool.push_back(memory);
+    return {memory->data, new Block{memory, device.index(), counted}, free_block, device};
+  }
 
-void copy_data(void* to, const void* from, size_t bytes) const override { memcpy(to, from, bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override { memcpy(to, from, bytes); }
 
-bool initialized() override { return true; }
+  bool initialized() override { return true; }
 
-void emptyCache(c10::MempoolId_t = {0, 0}) override {
-  for (Card& card : state.cards) card.reserved = round_up(card.allocated, 2 << 20);
-}
+  void emptyCache(c10::MempoolId_t = {0, 0}) override {
+    for (Card& card : state.cards) card.reserved = round_up(card.allocated, 2 << 20);
+  }
 
-void recordStream(const c10::DataPtr&, Stream) override {}
+  void recordStream(const c10::DataPtr&, Stream) override {}
 
-c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex index) override {
-  c10::CachingDeviceAllocator::DeviceStats stats;
-  Card& card = state.cards[index_of(index)];
-  stats.allocated_bytes[0].current = card.allocated, stats.allocated_bytes[0].peak = card.peak;
-  stats.reserved_bytes[0].current = card.reserved, stats.reserved_bytes[0].peak = card.peak_reserved;
-  stats.active_bytes = stats.requested_bytes = stats.allocated_bytes;
-  return stats;
-}
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex index) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    Card& card = state.cards[index_of(index)];
+    stats.allocated_bytes[0].current = card.allocated, stats.allocated_bytes[0].peak = card.peak;
+    stats.reserved_bytes[0].current = card.reserved, stats.reserved_bytes[0].peak = card.peak_reserved;
+    stats.active_bytes = stats.requested_bytes = stats.allocated_bytes;
+    return stats;
+  }
 
-void resetAccumulatedStats(DeviceIndex) override {}
+  void resetAccumulatedStats(DeviceIndex) override {}
 
-void resetPeakStats(DeviceIndex index) override {
-  Card& card = state.cards[index_of(index)];
-  card.peak = card.allocated, card.peak_reserved = card.reserved;
-}
-}
-&allocator = *new DeviceAllocator;
+  void resetPeakStats(DeviceIndex index) override {
+    Card& card = state.cards[index_of(index)];
+    card.peak = card.allocated, card.peak_reserved = card.reserved;
+  }
+};
 
-struct PinnedAllocator final
-    : at::HostAllocator{c10::DataPtr allocate(size_t bytes) override{TORCH_CHECK(
-          !state.is_forked, "CUDA error: initialization error (memory was pinned in a forked process)");
-char* data = static_cast<char*>(aligned_alloc(512, round_up(bytes + 1, 512)));
-Lock lock(state.mutex);
-state.pinned[data] = bytes + 1;
-return {data, data,
-        [](void* p) {
-          Lock lock(state.mutex);
-          state.pinned.erase(static_cast<char*>(p));
-          free(p);
-        },
-        c10::kCPU};
-}
+DeviceAllocator& allocator = *new DeviceAllocator;
 
-void copy_data(void* to, const void* from, size_t bytes) const override { memcpy(to, from, bytes); }
+struct PinnedAllocator final : at::HostAllocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    TORCH_CHECK(!state.is_forked, "CUDA error: initialization error (memory was pinned in a forked process)");
+    char* data = static_cast<char*>(aligned_alloc(512, round_up(bytes + 1, 512)));
+    Lock lock(state.mutex);
+    state.pinned[data] = bytes + 1;
+    return {data, data,
+            [](void* p) {
+              Lock lock(state.mutex);
+              state.pinned.erase(static_cast<char*>(p));
+              free(p);
+            },
+            c10::kCPU};
+  }
 
-bool record_event(void*, void*, Stream) override { return true; }
+  void copy_data(void* to, const void* from, size_t bytes) const override { memcpy(to, from, bytes); }
 
-void empty_cache() override {}
+  bool record_event(void*, void*, Stream) override { return true; }
 
-at::HostStats get_stats() override { return {}; }
+  void empty_cache() override {}
 
-void reset_accumulated_stats() override {}
+  at::HostStats get_stats() override { return {}; }
 
-void reset_peak_stats() override {}
-}
-&pinned_allocator = *new PinnedAllocator;
+  void reset_accumulated_stats() override {}
+
+  void reset_peak_stats() override {}
+};
+
+PinnedAllocator& pinned_allocator = *new PinnedAllocator;
 
 bool is_pinned(const void* pointer) {
   Lock lock(state.mutex);

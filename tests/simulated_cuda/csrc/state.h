@@ -4,7 +4,9 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <pybind11/stl.h>
+#include <sys/mman.h>
 #include <torch/csrc/utils/pybind.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <map>
@@ -25,13 +27,20 @@ struct BelowDispatch {
 struct Memory {
   void* data;
   size_t bytes;
-  bool is_freed = false, is_in_pool = false;
+  bool is_freed = false, is_in_pool = false, was_released = false;
 
   explicit Memory(size_t n) : data(aligned_alloc(512, (n + 511) / 512 * 512)), bytes(n) { scramble(); }
 
   ~Memory() { free(data); }
 
   void scramble() { memset(data, 0xff, bytes); }  // NaN in every float type
+
+  void release_pages() {
+    uintptr_t page = getpagesize(), start = reinterpret_cast<uintptr_t>(data);
+    uintptr_t first = (start + page - 1) / page * page, end = (start + bytes) / page * page;
+    madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+    was_released = true;
+  }
 };
 
 using MemoryPtr = std::shared_ptr<Memory>;
@@ -73,7 +82,9 @@ struct State {
                        finished = 0, streams = 0;
   py::object on_wait, choose_attention;
   bool is_forked = false;
-}& state = *new State;
+};
+
+State& state = *new State;
 
 thread_local DeviceIndex current = 0;
 thread_local c10::StreamId current_streams[kMostDevices];
