@@ -155,7 +155,10 @@ def test_the_plan_counts_the_pool_of_the_graphs(model_folder):
 
     with_pool, without = plan(), plan(cuda_graphs=False)
     assert (with_pool.layout.graph_pool, without.layout.graph_pool) == (True, False)
-    assert with_pool.memory.activations == pytest.approx(2.25 * without.memory.activations, rel=0.01)
+    with mock.patch("abreast.planner.memory._GRAPH_POOL", 0):
+        filled_pass = plan().memory.activations  # the buckets' dummy sequences take some memory too
+    assert without.memory.activations <= filled_pass < 1.1 * without.memory.activations
+    assert with_pool.memory.activations == pytest.approx(2.25 * filled_pass, rel=0.01)
 
 
 @pytest.mark.parametrize(
