@@ -66,18 +66,19 @@ def test_ddp_timeout_reaches_a_launched_function():
 
 
 def test_ddp_timeout_reaches_every_group_of_train_and_may_change_on_resuming(tmp_path):
-    def loss_under(seconds):
-        def loss(model, batch):
-            groups = dist.distributed_c10d._world.pg_map
-            assert {seconds_of(group) for group in groups} == {seconds, 24 * 3600}  # the second is the hosts'
-            return model(**batch).loss, 1
+    expected = tmp_path / "seconds"  # a loss that held another number would be another run's
 
-        return loss
+    def loss(model, batch):
+        seconds = {seconds_of(group) for group in dist.distributed_c10d._world.pg_map}
+        assert seconds == {int(expected.read_text()), 24 * 3600}  # the second is the hosts'
+        return model(**batch).loss, 1
 
     options = KnownRun(tmp_path, steps=1).options | {"output_dir": tmp_path / "out", "use_cpu": True}
     options |= {"devices": 2, "strategy": "fsdp"}
-    abreast.train(**options, ddp_timeout=4321, compute_loss=loss_under(4321))
-    summary = abreast.train(**options | {"max_steps": 2}, ddp_timeout=1234, compute_loss=loss_under(1234))
+    expected.write_text("4321")
+    abreast.train(**options, ddp_timeout=4321, compute_loss=loss)
+    expected.write_text("1234")
+    summary = abreast.train(**options | {"max_steps": 2}, ddp_timeout=1234, compute_loss=loss)
     assert summary["resumed_from_step"] == 1
 
 

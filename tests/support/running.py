@@ -78,10 +78,10 @@ def train_all(devices, root, cases):
     return on_ranks(devices, root / "logs", _train_all, attempts)[0]
 
 
-def attempt_for(job):
+def attempt_for(job, record=None):
     folder = RunFolder(job.settings.output_dir)
     folder.path.mkdir(parents=True, exist_ok=True)
-    return Attempt(job, job.plan.layout, run_record(job), CheckpointStore(folder.checkpoints), None)
+    return Attempt(job, job.plan.layout, record or run_record(job), CheckpointStore(folder.checkpoints), None)
 
 
 def _train_all(attempts):

@@ -62,6 +62,11 @@ def _small_windows():
         yield
 
 
+def record_of(job, options):
+    """A job's own settings do not list its files."""
+    return run_record(job, job.settings.model_copy(update={"train_file": options["train_file"]}))
+
+
 def train_served(devices, root, cases):
     """As `support.running.train_all`, with a server for each case's streams."""
     with ExitStack() as stack:
@@ -69,7 +74,8 @@ def train_served(devices, root, cases):
         for name, case in cases.items():
             job = job_for(devices, **{"output_dir": root / name, "save_strategy": "no", **case})
             address = stack.enter_context(stream_server.serving(job.task, job.streams, print))
-            attempts[name] = replace(attempt_for(job), job=replace(job, streams=()), stream_address=address)
+            attempt = attempt_for(job, record_of(job, case))
+            attempts[name] = replace(attempt, job=replace(job, streams=()), stream_address=address)
         return on_ranks(devices, root / "logs", train_attempts, attempts)[0]
 
 
@@ -171,9 +177,10 @@ def test_killed_on_two_ranks_and_then_ended_by_its_source_it_loses_no_work(
     stored = CheckpointStore(out / "checkpoints").manifest(failed_at).state["run"]
     repaired = tmp_path / "large.jsonl"
     repaired.write_text(Path(case["train_file"][0]).read_text()[:-1])
-    record = run_record(job_for(**case | {"train_file": [repaired, case["train_file"][1]]}))
+    changed = case | {"train_file": [repaired, case["train_file"][1]]}
+    record = record_of(job_for(**changed), changed)
     assert not compare_runs(stored, record).differences
-    assert "streamed files" in compare_runs(run_record(job_for(**case)), record).differences
+    assert "streamed files" in compare_runs(record_of(job_for(**case), case), record).differences
 
     assert abreast.train(**options, devices=1)["resumed_from_step"] == failed_at
     require_same_weights(out, alone["packed-mixture"].folder)
@@ -239,7 +246,9 @@ def test_a_run_from_when_streaming_had_no_effect_goes_on(tmp_path, options, file
     record = run_record(job_for(**options))
     del record["streamed"]
     RunFolder(tmp_path).begin(record, {}, afresh=True)
-    Ledger(tmp_path).write("model.safetensors", b"trained")
+    (stage := tmp_path / "stage").mkdir()
+    (stage / "model.safetensors").write_bytes(b"trained")
+    Ledger(tmp_path).move_in(stage, ["model.safetensors"], [])
     Ledger(tmp_path).write("summary.json", '{"steps": 14}')
     assert abreast.train(**options, streaming=True, devices=1) == {"steps": 14}
     assert "tokenized first, as the run began so" in capsys.readouterr().out
