@@ -147,25 +147,52 @@ def test_an_unknown_job_is_refused(user, verb):
     assert "no job nothing in eu-west-1" in user.err
 
 
+def leave_model(aws, job, files):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        for name, text in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(text)
+            archive.addfile(member, io.BytesIO(text.encode()))
+    aws.put(f"{job.request['OutputDataConfig']['S3OutputPath']}/job/output/model.tar.gz", packed.getvalue())
+
+
 def test_download_keeps_to_its_folder_and_to_what_is_there(aws, job, user):
     job.enter("Completed")
     assert user.types("download", "job") == 1
     assert "must save its model under SM_MODEL_DIR" in user.err
 
-    def leave_model(name):
-        packed = io.BytesIO()
-        with tarfile.open(fileobj=packed, mode="w:gz") as archive:
-            archive.addfile(tarfile.TarInfo(name))
-        aws.put(
-            f"{job.request['OutputDataConfig']['S3OutputPath']}/job/output/model.tar.gz", packed.getvalue()
-        )
-
-    leave_model("../outside")
+    leave_model(aws, job, {"../outside": ""})
     assert user.types("download", "job") == 1
     assert not Path("outside").exists()
 
-    leave_model("config.json")
+    leave_model(aws, job, {"config.json": ""})
     assert user.types("download", "job") == 0
     assert Path("job/config.json").exists()
     assert user.types("download", "job") == 2
     assert user.types("download", "job", "--overwrite_output_dir") == 0
+
+
+def test_a_download_over_another_leaves_nothing_that_passes_for_its_own(aws, job, user):
+    def download(files):
+        leave_model(aws, job, files)
+        return user.types("download", "job", "--overwrite_output_dir")
+
+    def held():
+        return {file.name: file.read_text() for file in Path("job").glob("[!.]*")}
+
+    job.enter("Completed")
+    adapter = {"adapter_config.json": "{}", "adapter_model.safetensors": "first"}
+    whole, notes = {"config.json": "{}", "model.safetensors": "second"}, {"notes.txt": "mine"}
+    run = adapter | {"run.json": '{"format_version": 2, "run": {}}', "summary.json": "{}"}
+    assert download(run) == 0
+    Path("job/notes.txt").write_text("mine")
+    assert download({}) == 1
+    assert held() == run | notes
+    assert download(whole) == 0
+    assert held() == whole | notes
+
+    Path("job/adapter_config.json").write_text("{}")
+    assert download(whole | {"model.safetensors": "third"}) == 2
+    assert "holds an adapter that would be loaded with this model" in user.err
+    assert held() == whole | notes | {"adapter_config.json": "{}"}

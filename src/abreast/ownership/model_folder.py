@@ -77,14 +77,38 @@ def model_on_request(folder: Path, origin: str | None = None, *, is_export: bool
             leaving = _superseded(ledger, stage, is_origin=is_origin, is_export=is_export)
             problem = _problem(ledger, stage, leaving, is_origin=is_origin)
         names = _without_card_in_the_way(ledger, _files_in(stage))
-        for name in names:
-            obstacle = ledger.obstacle(name)
-            if obstacle and (obstacle != name or (folder / name).is_dir()):
-                problem = f"{folder / obstacle} is in the way"
-        if problem:
+        if problem := _blocked(ledger, names) or problem:
             kept = "" if is_export else f" The model is saved in {_put_aside(stage, folder)} instead."
             raise UsageError(f"Cannot save into {folder}: {problem}. Choose another folder.{kept}")
         ledger.move_in(stage, names, leaving)
+
+
+@contextmanager
+def model_of_download(folder: Path) -> Iterator[Path]:
+    """Yield a stage, whose files then replace those of the same name, and all else of an earlier run's model.
+
+    That run's record and reports go too, since they would pass for the new model's.
+    """
+    with staged_in(folder) as stage:
+        yield stage
+        if not (names := _files_in(stage)):
+            return
+        ledger = Ledger(folder, "request")
+        leaving = _superseded(ledger, stage, is_origin=False, is_export=True)
+        leaving += filter(ledger.owns, ledger.names(writer="run", is_model=False))
+        problem = _problem(ledger, stage, [*leaving, *names], is_origin=False)
+        if problem := _blocked(ledger, names) or problem:
+            raise UsageError(f"Cannot download into {folder}: {problem}. Choose another output_dir.")
+        ledger.move_in(stage, names, leaving)
+
+
+def _blocked(ledger: Ledger, names: list[str]) -> str | None:
+    """Say what cannot be replaced as a file can: a folder in a file's place, or the reverse."""
+    for name in names:
+        obstacle = ledger.obstacle(name)
+        if obstacle and (obstacle != name or (ledger.folder / name).is_dir()):
+            return f"{ledger.folder / obstacle} is in the way"
+    return None
 
 
 def _superseded(ledger: Ledger, stage: Path, *, is_origin: bool, is_export: bool) -> list[str]:

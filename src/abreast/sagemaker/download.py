@@ -2,9 +2,11 @@
 
 import tarfile
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 from abreast.errors import JobError, UsageError
+from abreast.ownership.model_folder import model_of_download
 from abreast.sagemaker.account import Account, aws_errors, split_uri
 from abreast.sagemaker.findings import say
 from abreast.sagemaker.jobs import ENDED, TrainingJob, model_uri
@@ -15,12 +17,14 @@ def download_outputs(job: TrainingJob, folder: Path, overwrite: bool) -> None:
     description = job.describe()
     if description["TrainingJobStatus"] not in ENDED:
         raise UsageError(f"{job.name} is still running. Follow it: {job.command('logs')}")
-    if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not overwrite)):
+    is_used = folder.is_dir() and any(folder.iterdir())
+    if folder.is_file() or (is_used and not overwrite):
         raise UsageError(f"{folder} is not empty. Choose another output_dir, or add --overwrite_output_dir.")
     model = model_uri(description)
     beside = model.rpartition("/")[0]
     try:
-        has_model = _fetch(job.account, model, folder)
+        with model_of_download(folder) if is_used else nullcontext(folder) as place:
+            has_model = _fetch(job.account, model, place)
         has_output = _fetch(
             job.account, f"{beside}/output{'.tar.gz' if model.endswith('.gz') else ''}", folder / "output"
         )
