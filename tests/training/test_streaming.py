@@ -73,9 +73,9 @@ def train_served(devices, root, cases):
         attempts = {}
         for name, case in cases.items():
             job = job_for(devices, **{"output_dir": root / name, "save_strategy": "no", **case})
-            address = stack.enter_context(stream_server.serving(job.task, job.streams, print))
+            address = stack.enter_context(stream_server.serving(job, print))
             attempt = attempt_for(job, record_of(job, case))
-            attempts[name] = replace(attempt, job=replace(job, streams=()), stream_address=address)
+            attempts[name] = replace(attempt, job=job.for_workers(), stream_address=address)
         return on_ranks(devices, root / "logs", train_attempts, attempts)[0]
 
 
@@ -186,6 +186,23 @@ def test_killed_on_two_ranks_and_then_ended_by_its_source_it_loses_no_work(
     require_same_weights(out, alone["packed-mixture"].folder)
 
 
+def test_a_later_row_that_memory_cannot_hold_loses_no_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "_SAMPLE_BYTES", 500)
+    model = tiny.save_model(tmp_path / "llama", "llama", "causal-lm", max_position_embeddings=2**20)
+    short = [{"text": "w1 w2 w3"}] * 100
+    rows = [*short, {"text": "w4 " * 1500}, *short, {"text": "w5 " * 500_000}, *short]
+    options = {"model": model, "train_file": tiny.write_jsonl(tmp_path / "train.jsonl", rows)}
+    options |= {"streaming": True, "shuffle": False, "batch_size": 20, "max_steps": 14, "devices": 1}
+    options |= {"output_dir": tmp_path / "out", "memory_limit": "1GiB", "use_cpu": True}
+    refusal = r"row of 500,00\d tokens.* give --max_length 1024.\nStep \d+ is saved"
+    with pytest.raises(abreast.JobError, match=refusal):
+        abreast.train(**options)
+    failed_at = newest_step(tmp_path / "out")
+    assert failed_at > 5  # the row of 1,500 tokens has been trained
+    summary = abreast.train(**options, max_length=1024)
+    assert (summary["resumed_from_step"], summary["steps"]) == (failed_at, 14)
+
+
 def test_weights_belong_to_a_run(options, files):
     both = options | {"train_file": [files["small"], files["pairs"]]}
     plain, even, scaled, other = (
@@ -216,7 +233,7 @@ def test_a_classifier_streams_classes_that_are_declared(options):
     case = options | {"task": "classification", "streaming": True, "shuffle": False}
     declared = rows.cast_column("label", datasets.ClassLabel(names=["no", "yes"])).to_iterable_dataset()
     job = job_for(**case, train_file=declared)
-    windows = stream_server.StreamServer(job.task, job.streams, print).windows(0, stream.Position())
+    windows = stream_server.StreamServer(job, print).windows(0, stream.Position())
     first_epoch = takewhile(lambda window: window.start["epoch"] == 0, windows)
     labels = [label for window in first_epoch for label in TokenStore(window.content, "").values("labels")]
     assert labels == list(rows["label"])

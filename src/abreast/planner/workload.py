@@ -177,6 +177,12 @@ class Workload:
         lengths, mean_tokens = self.lengths.cut_to(tokens), min(self.mean_tokens, tokens)
         return replace(self, longest=longest, mean_tokens=mean_tokens, lengths=lengths, _timelines={})
 
+    def lengthened(self, tokens: int) -> "Workload":
+        """Return this workload with one example of so many tokens among the others."""
+        longest = self.task.longest(tokens, len(self.longest.get("labels", ()))) or self.longest
+        lengths = replace(self.lengths, longest=longest, _loads={})
+        return replace(self, longest=longest, lengths=lengths, _timelines={})
+
     def context_obstacle(self, kind: DeviceKind, precision: Precision, sharing: int) -> str | None:
         """Say why so many devices cannot share a row, if that shows without weights."""
         if (key := (kind, precision, sharing)) not in self._context_obstacles:

@@ -140,6 +140,7 @@ def prepare_job(
         _source_names(tables.get("train"), streams),
         bool(streams),
         streams,
+        workload if streams else None,
     )
 
 

@@ -8,22 +8,24 @@ import os
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from multiprocessing.connection import Client, Connection, Listener
 
 from abreast.data.store import serialize
 from abreast.data.streaming import stream as streams
 from abreast.data.streaming.retries import on_retry
-from abreast.data.streaming.stream import Position, Stream, Window
+from abreast.data.streaming.stream import Position, Window
 from abreast.errors import AbreastError, UsageError
+from abreast.planner.memory import Estimator
+from abreast.planner.plan import gib
 from abreast.redaction import redact
-from abreast.tasks.base import Task
 from abreast.tasks.sources import encode_part
 from abreast.tasks.text.rows import EncodingLog, Fields
 from abreast.tasks.text_task import TextTask
 from abreast.training.cursors import EncodedWindow
+from abreast.training.job import Job
 
 _CHUNK_BYTES_PER_TOKEN = 32
 """So that a chunk of plain text fills several examples, however long those are."""
@@ -31,9 +33,9 @@ _SECONDS_TO_END = 10
 
 
 @contextmanager
-def serving(task: Task, sources: Sequence[Stream], notify: Callable[[str], None]) -> Iterator[str | None]:
+def serving(job: Job, notify: Callable[[str], None]) -> Iterator[str | None]:
     """Yield the address at which rank 0 asks for windows, or None if there are no streams."""
-    if not sources:
+    if not job.streams:
         yield None
         return
     # Only its owner can enter the folder. A socket's path must be short, which TMPDIR need not be.
@@ -41,7 +43,7 @@ def serving(task: Task, sources: Sequence[Stream], notify: Callable[[str], None]
         tempfile.TemporaryDirectory(prefix="abreast-", dir="/tmp") as folder,
         Listener(address := os.path.join(folder, "stream")) as listener,
     ):
-        server = StreamServer(task, sources, notify)
+        server = StreamServer(job, notify)
         accepting = threading.Thread(target=server.accept, args=(listener,), daemon=True)
         accepting.start()
         try:
@@ -55,11 +57,12 @@ def serving(task: Task, sources: Sequence[Stream], notify: Callable[[str], None]
 
 
 class StreamServer:
-    def __init__(self, task: Task, sources: Sequence[Stream], notify: Callable[[str], None]) -> None:
+    def __init__(self, job: Job, notify: Callable[[str], None]) -> None:
         # A tokenizer cannot be used by two threads at once, and the job's is pickled for each start.
-        self._task, self._tokenizing = copy.deepcopy(task), threading.Lock()
-        self._sources, self._notify = sources, notify
-        self._said = {notice for source in sources for notice in source.notices}
+        self._task, self._tokenizing = copy.deepcopy(job.task), threading.Lock()
+        self._job, self._sources, self._notify = job, job.streams, notify
+        self._said = {notice for source in job.streams for notice in source.notices}
+        self._longest_checked = 0
         self.threads: list[threading.Thread] = []
         self.is_closed = False
 
@@ -113,30 +116,53 @@ class StreamServer:
         for example in encode_part(self._task, window.rows, log) if window.rows.columns else ():
             if self.is_closed:
                 return None
-            self._require_planned_length(example, window)
             examples.append(example)
+        lengths = (max(example.get("lengths") or [len(example["input_ids"])]) for example in examples)
+        if isinstance(self._task, TextTask) and self._task.longest_stored:
+            self._require_room_for_row(self._task, max(lengths, default=0), window.rows.name)
         for what, where in log.first_seen.items():
             self._say_once(what, f"Some streamed rows are {what} (first: {where}).")
         for notice in window.rows.notices:
             self._say_once(notice, notice)
         return (examples, {"scalars": log.metadata.get("scalars", [])}) if examples else None
 
-    def _require_planned_length(self, example: Fields, window: Window) -> None:
-        """Ready-made ids are not cut, but the fast paths rely on the longest that an example can be."""
-        task = self._task
-        if not (isinstance(task, TextTask) and task.longest_stored):
+    def _require_room_for_row(self, task: TextTask, tokens: int, source: str) -> None:
+        """A run that ends here resumes with a max_length, which one that ran out of memory could not."""
+        if tokens <= max(task.planned_tokens, self._longest_checked):
             return
-        if (tokens := max(example.get("lengths") or [len(example["input_ids"])])) > task.longest_input:
+        # Ready-made ids are not cut, but the fast paths rely on the longest that an example can be.
+        if tokens > task.longest_input:
             raise UsageError(
-                f"{window.rows.name} has a row of {tokens:,} tokens, more than the run was planned for. "
+                f"{source} has a row of {tokens:,} tokens, more than the run was planned for. "
                 "Give max_length, to plan for so many tokens and to cut longer rows."
             )
-        if tokens > task.planned_tokens:
-            self._say_once(
-                "long rows",
-                f"{window.rows.name} has a row of {tokens:,} tokens, and the plan allowed for "
-                f"{task.planned_tokens:,}. Such rows are not cut, so they may need more memory than planned.",
+        if (needed := self._least_bytes(tokens)) > (capacity := self._job.plan.hardware.capacity_bytes):
+            raise UsageError(
+                f"{source} has a row of {tokens:,} tokens, for which a device would need {gib(needed)} and "
+                f"has {gib(capacity)}. To cut such rows, give --max_length {task.planned_tokens}."
             )
+        self._longest_checked = tokens
+        self._say_once(
+            "long rows",
+            f"{source} has a row of {tokens:,} tokens, and the plan allowed for {task.planned_tokens:,}. "
+            "Such rows are trained whole as long as they fit.",
+        )
+
+    def _least_bytes(self, tokens: int) -> float:
+        """Return the memory for such a row in the leanest layout to which running out of it would lead."""
+        job, plan = self._job, self._job.plan
+        assert job.workload is not None
+        workload = replace(job.workload, task=self._task).lengthened(tokens)
+        leanest = replace(
+            plan.layout,
+            micro_batch_tokens=workload.width,
+            activation_checkpointing=job.settings.activation_checkpointing is not False,
+            whole_gradients=False,
+            graph_pool=False,
+        )
+        return Estimator(workload, plan.hardware, plan.precision, job.schedule.batch_size).total_bytes(
+            leanest
+        )
 
     def _say_once(self, key: str, notice: str) -> None:
         if key not in self._said:

@@ -74,8 +74,9 @@ def _finished_run(settings: Settings, notices: list[str], objects: UserObjects) 
 
         clean_up_folders(attempt, nodes, folder)
         with open_reporters(attempt, settings, objects, terminal, is_first_node=is_first_node) as reporters:
-            job, streams = replace(attempt.job, streams=()), attempt.job.streams if is_first_node else ()
-            with explained(folder.path), serving(job.task, streams, terminal.notice) as address:
+            job = attempt.job.for_workers()
+            served = attempt.job if is_first_node else job
+            with explained(folder.path), serving(served, terminal.notice) as address:
                 summary = supervise(
                     replace(attempt, job=job, stream_address=address), settings, nodes, reporters
                 )

@@ -1,7 +1,7 @@
 """What the launching process hands to the workers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from abreast.checkpoints.store import CheckpointStore
@@ -11,6 +11,7 @@ from abreast.models.loading import ModelSpec
 from abreast.options import Settings
 from abreast.parallel.layout import Layout
 from abreast.planner.plan import Plan, gib
+from abreast.planner.workload import Workload
 from abreast.tasks.base import Task
 from abreast.tasks.preview import Preview
 from abreast.tasks.text.rows import Split
@@ -40,7 +41,12 @@ class Job:
     is_streamed: bool = False
     """If so, the `train` store holds only the examples of the first rows."""
     streams: Sequence[Stream] = ()
-    """These stay in the launching process."""
+    workload: Workload | None = None
+    """What the plan was made for, against which a stream's later rows are checked."""
+
+    def for_workers(self) -> "Job":
+        """Return the job without what only the launching process needs, to serve its streams."""
+        return replace(self, streams=(), workload=None)
 
     def preview(self) -> Preview | None:
         """Decode the first training example. A plan without data has none."""
