@@ -132,6 +132,16 @@ def test_a_70b_model_fits_four_24_gb_cards_in_4_bits(models, monkeypatch):
     assert plan["host_memory_bytes"] / GIB > 37 + 4 * 2  # rank 0 holds the whole model as it loads
 
 
+def test_a_merge_that_the_host_cannot_hold_is_told_before_training(models, monkeypatch):
+    monkeypatch.setattr(workload, "trace", lambda setup, *_: workload.rough_timeline(setup.model, 256, True))
+    options = {"model": models["llama-2-7b"], "lora_r": 16, "load_in_4bit": True, "max_length": 256}
+    plan = abreast.plan(**options, merge_lora=True, hardware="ml.g5.xlarge")
+
+    assert not plan["fits"]
+    assert "leaving out merge_lora, which takes 25 GiB" in plan["suggestions"][0]
+    assert abreast.plan(**options, merge_lora=True, hardware="ml.g5.4xlarge")["fits"]
+
+
 def test_shards_stay_within_a_node_when_that_fits(models):
     plan = abreast.plan(
         model=models["llama-2-7b"], hardware="8xA100-40GB", nodes=2, strategy="fsdp", max_length=256

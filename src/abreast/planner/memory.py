@@ -209,7 +209,10 @@ class Estimator:
         """Return the host memory that the fullest node needs."""
         hardware, workload = self.hardware, self.workload
         if not hardware.kind.is_gpu:
-            return hardware.devices_per_node * self.memory(layout).total
+            memory, ranks = self.memory(layout), hardware.devices_per_node
+            return max(
+                ranks * memory.total, ranks * (memory.weights + memory.overhead) + workload.merge_bytes
+            )
         whole = workload.weight_bytes(self.precision)
         # Weights that need no cast stay in their memory-mapped file on the way to the device.
         spec = workload.model_spec
@@ -219,7 +222,7 @@ class Estimator:
         if workload.in_4bit and layout.strategy == "fsdp":  # no device has room, so the host quantizes
             largest = max(math.prod(shape) for shape, _ in workload.weights.shapes)
             loading = whole + _QUANTIZING_BYTES * largest
-        saving = 4 * workload.weights.everything.trained
+        saving = 4 * workload.weights.everything.trained + workload.merge_bytes
         offloaded = hardware.devices_per_node * self._offloaded_bytes(layout) if layout.cpu_offload else 0
         return int(hardware.devices_per_node * _GPU_PROCESS_HOST_BYTES + max(loading, saving) + offloaded)
 

@@ -24,6 +24,13 @@ _SHORTEST_WORTH_NAMING = 64
 def remedies(settings: Settings, estimator: Estimator, smallest: Layout) -> Iterator[str]:
     hardware, workload = estimator.hardware, estimator.workload
     capacity = hardware.capacity_bytes
+    if workload.merge_bytes:
+        unmerged = replace(workload.model_spec, settings=settings.model_copy(update={"merge_lora": False}))
+        if fastest_fitting(settings, replace(estimator, workload=replace(workload, model_spec=unmerged))):
+            yield (
+                f"leaving out merge_lora, which takes {workload.merge_bytes / GIB:.0f} GiB of host memory; "
+                "`abreast export --merge_lora` merges later, on a larger machine"
+            )
     free = settings.model_copy(update=_AUTO_LAYOUT)
     held = [name for name, value in _AUTO_LAYOUT.items() if getattr(settings, name) != value]
     if held and (layout := fastest_fitting(free, estimator)):

@@ -166,6 +166,11 @@ class Workload:
         frozen = DTYPES[precision] if self.is_lora_estimate else self.model_spec.weight_dtype(precision)
         return int(4 * group.trained + frozen.itemsize * (group.frozen - quantized) + NF4_BYTES * quantized)
 
+    @property
+    def merge_bytes(self) -> int:
+        """The host memory of the fp32 copy into which `merge_lora` merges the adapter."""
+        return 4 * self.weights.everything.total if self.model_spec.settings.merge_lora else 0
+
     def with_lora(self) -> "Workload":
         if self.model_spec.settings.lora_r:
             return self
