@@ -73,8 +73,13 @@ def secret_values(variables: Mapping[str, str]) -> list[str]:
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     """Apply `change`, such as `redact`, to every string in a JSON value."""
+    return map_strings_with_keys(value, lambda text, _: change(text))
+
+
+def map_strings_with_keys(value: Any, change: Callable[[str, str], Any], key: str = "") -> Any:
+    """Call `change` with every string in a JSON value, and with the nearest key above that string."""
     if isinstance(value, dict):
-        return {name: map_strings(part, change) for name, part in value.items()}
+        return {name: map_strings_with_keys(part, change, name) for name, part in value.items()}
     if isinstance(value, list):
-        return [map_strings(part, change) for part in value]
-    return change(value) if isinstance(value, str) else value
+        return [map_strings_with_keys(part, change, key) for part in value]
+    return change(value, key) if isinstance(value, str) else value

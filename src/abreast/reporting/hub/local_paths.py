@@ -5,12 +5,12 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import yaml
 
 from abreast.checkpoints.manifest import MANIFEST, Manifest
 from abreast.ownership.names import CARD
+from abreast.redaction import map_strings_with_keys
 
 _MASK = "***"
 """A resume ignores what is masked in a run's record."""
@@ -40,13 +40,7 @@ def public_content(name: str, file: Path) -> Path | bytes:
 
 
 def _config(text: str) -> str:
-    def cleaned(value: Any, key: str = "") -> Any:
-        if isinstance(value, dict):
-            return {name: cleaned(part, name) for name, part in value.items()}
-        if isinstance(value, list):
-            return [cleaned(part, key) for part in value]
-        if not isinstance(value, str):
-            return value
+    def cleaned(value: str, key: str) -> str | None:
         is_named = _PATH_KEY.fullmatch(key) and is_local(value)
         is_path = is_named or (_ABSOLUTE_PATH.match(value) and os.path.exists(value))
         return value if not is_path else "" if key.lstrip("_") == "name_or_path" else None
@@ -55,17 +49,12 @@ def _config(text: str) -> str:
         content = json.loads(text)
     except ValueError:  # a script's own file, in a form of its own
         return text
-    return text if cleaned(content) == content else json.dumps(cleaned(content), indent=2) + "\n"
+    public = map_strings_with_keys(content, cleaned)
+    return text if public == content else json.dumps(public, indent=2) + "\n"
 
 
 def _manifest(text: str) -> str:
-    def masked(value: Any, key: str = "") -> Any:
-        if isinstance(value, dict):
-            return {name: masked(part, name) for name, part in value.items()}
-        if isinstance(value, list):
-            return [masked(part, key) for part in value]
-        if not isinstance(value, str):
-            return value
+    def masked(value: str, key: str) -> str | None:
         if key == "chat_template":  # the record also has the template's text
             return None if os.path.exists(value) else value
         if key == "task" and (place := value.rpartition(":")[0]) and is_local(place):
@@ -75,7 +64,7 @@ def _manifest(text: str) -> str:
         return _ABSOLUTE_PATH.sub(lambda found: _MASK if os.path.exists(found[1]) else found[0], value)
 
     manifest = Manifest.parse(text.encode(), "The checkpoint")
-    return replace(manifest, state=masked(manifest.state)).text()
+    return replace(manifest, state=map_strings_with_keys(manifest.state, masked)).text()
 
 
 def _card(text: str) -> str:
