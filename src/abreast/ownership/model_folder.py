@@ -85,9 +85,10 @@ def model_on_request(folder: Path, origin: str | None = None, *, is_export: bool
 
 @contextmanager
 def model_of_download(folder: Path) -> Iterator[Path]:
-    """Yield a stage, whose files then replace those of the same name, and all else of an earlier run's model.
+    """Yield a temporary folder to download a model into, and then move its files into `folder`.
 
-    That run's record and reports go too, since they would pass for the new model's.
+    They replace files of the same name. An earlier run's model, record and reports are removed, since they
+    would pass for the new model's.
     """
     with staged_in(folder) as stage:
         yield stage

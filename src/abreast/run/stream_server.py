@@ -127,7 +127,11 @@ class StreamServer:
         return (examples, {"scalars": log.metadata.get("scalars", [])}) if examples else None
 
     def _require_room_for_row(self, task: TextTask, tokens: int, source: str) -> None:
-        """A run that ends here resumes with a max_length, which one that ran out of memory could not."""
+        """Raise if a row is too long for the run or for its memory.
+
+        The workers then save, and that checkpoint accepts a max_length. One from before an out-of-memory
+        error would not.
+        """
         if tokens <= max(task.planned_tokens, self._longest_checked):
             return
         # Ready-made ids are not cut, but the fast paths rely on the longest that an example can be.
@@ -149,7 +153,7 @@ class StreamServer:
         )
 
     def _least_bytes(self, tokens: int) -> float:
-        """Return the memory for such a row in the leanest layout to which running out of it would lead."""
+        """Return the least memory that a device needs to train a row of so many tokens, in this strategy."""
         job, plan = self._job, self._job.plan
         assert job.workload is not None
         workload = replace(job.workload, task=self._task).lengthened(tokens)
