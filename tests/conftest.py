@@ -1,31 +1,47 @@
 import atexit
+import contextlib
 import gc
 import os
 import signal
+import socket
+import sys
 from pathlib import Path
 
 import pytest
+from support import forking
+from support.compile_cache import compile_cache
+
+TESTS = Path(__file__).parent
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpus", action="store_true", help="train on this machine's GPUs, where it has enough")
+    parser.addoption("--real-starts", action="store_true", help="take no process from the fork server")
 
 
 def pytest_configure(config):
     """Most tests are about processes and files. They start CPU ranks, whatever the machine has."""
-    of_cuda = Path(__file__).parent / "cuda"
+    of_cuda = TESTS / "cuda"
     if not (
         config.getoption("gpus") or all(Path(each).resolve().is_relative_to(of_cuda) for each in config.args)
     ):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    config.addinivalue_line("markers", "real_starts: takes no process from the fork server")
+    on_cpus = os.environ.get("CUDA_VISIBLE_DEVICES") == "" and "SIMULATED_CUDA" not in os.environ
+    if on_cpus and sys.platform == "linux" and not config.getoption("real_starts"):
+        forking.install()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    is_real = item.get_closest_marker("real_starts") or item.path.is_relative_to(TESTS / "launcher")
+    with forking.real_starts() if is_real else contextlib.nullcontext():
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["ABREAST_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    # One for all of xdist's workers, so that the same kernels are not compiled twice.
-    root = tmp_path_factory.getbasetemp()
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(root.parent / "compiled")
 
 
 @pytest.fixture(scope="session")
@@ -47,4 +63,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["OMP_NUM_THREADS"] = "1"
 # Read when huggingface_hub is imported.
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(compile_cache())
+# accelerate imports boto3. A test that sets up no stand-in for AWS reaches only this port, which refuses it.
+_no_aws = socket.socket()
+_no_aws.bind(("127.0.0.1", 0))
+os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{_no_aws.getsockname()[1]}"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["AWS_ACCESS_KEY_ID"] = os.environ["AWS_SECRET_ACCESS_KEY"] = "no-such-aws-key"

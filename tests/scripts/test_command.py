@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 ARGUMENTS = ["--output_dir", "x", "--help", "-m", "", "--", "--devices=9", "a b"]
 
 
+@pytest.mark.real_starts
 @pytest.mark.parametrize("target", [["link.py"], ["-m", "package"], ["package"]], ids=" ".join)
 def test_a_script_runs_as_under_python(run, programs, tmp_path, target):
     (tmp_path / "package").mkdir()
@@ -66,6 +67,7 @@ def test_in_the_log_one_stream_never_runs_into_the_others_line(tmp_path, capfd):
     assert capfd.readouterr() == ("half a lineon\n", "err\n")
 
 
+@pytest.mark.real_starts
 def test_on_a_terminal_rank_0_has_one_too_and_reads_the_input(script, tmp_path):
     path = script("print('sees', sys.stdout.isatty(), sys.stderr.isatty(), repr(sys.stdin.read()))")
     ours, theirs = pty.openpty()

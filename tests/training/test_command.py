@@ -38,6 +38,7 @@ def options(basics, tmp_path):
     return basics | {"output_dir": tmp_path / "out"}
 
 
+@pytest.mark.real_starts
 def test_a_run_says_what_it_will_do_and_leaves_its_outputs(options):
     run = run_command(
         "train", **options, devices=2, max_steps=24, batch_size=5, logging_steps=10, hub_token=TOKEN
