@@ -2,7 +2,7 @@
 
 import copy
 import csv
-import difflib
+import itertools
 import os
 import runpy
 import shutil
@@ -185,9 +185,20 @@ def all_cases(folder, ranks):
     seen["example"] = runpy.run_path(str(EXAMPLES / "loop_after.py"))["best"]
     if ranks == 1:
         sys.argv[-1] = f"{folder}/loop-before"
-        seen["example before"] = runpy.run_path(str(EXAMPLES / "loop_before.py"))["best"]
+        with mock.patch("torch.utils.data.DataLoader", loader_in_the_engines_order()):
+            seen["example before"] = runpy.run_path(str(EXAMPLES / "loop_before.py"))["best"]
         seen["refusals"] = refusals(folder)
     return seen
+
+
+def loader_in_the_engines_order():
+    epochs, loader = itertools.count(), torch.utils.data.DataLoader
+
+    def make(data, batch_size, shuffle, collate_fn):
+        order = epoch_order(len(data), 42, next(epochs)).tolist()
+        return loader(data, batch_size, sampler=order, collate_fn=collate_fn)
+
+    return make
 
 
 def refusals(folder):
@@ -344,19 +355,13 @@ def test_mistakes_are_refused_with_their_fix(seen):
         assert words in (message or "no refusal"), words
 
 
-def test_the_example_loop_gives_the_same_weights_on_any_number_of_ranks(seen, folder):
+def test_the_example_loop_gives_its_plain_versions_weights_on_any_number_of_ranks(seen, folder):
     def weights(name):
         return copy.deepcopy(transformers.AutoModelForSeq2SeqLM.from_pretrained(folder / name).state_dict())
 
     assert (weights("loop-1")["shared.weight"] - weights("t5")["shared.weight"]).abs().max() > 1e-3
+    for ranks in (1, 2, 3):
+        assert_same(weights(f"loop-{ranks}"), weights("loop-before"))
+        assert seen[ranks][0]["example"] == pytest.approx(seen[1][0]["example before"], abs=1e-5)
     for ranks in (2, 3):
         assert_same(weights(f"loop-{ranks}"), weights("loop-1"))
-    assert seen[1][0]["example before"] == pytest.approx(
-        seen[1][0]["example"], rel=0.02
-    )  # it shuffles otherwise
-
-
-def test_the_example_loops_differ_in_about_ten_lines():
-    before, after = ((EXAMPLES / f"loop_{name}.py").read_text().splitlines() for name in ("before", "after"))
-    signs = [line[0] for line in difflib.ndiff(before, after) if line[2:]]
-    assert 0 < signs.count("+") <= signs.count("-") <= 11

@@ -229,7 +229,7 @@ def test_a_diverged_run_saves_no_model(runs):
     assert not list(runs["diverged"].folder.glob("*.safetensors"))
 
 
-def test_settings_a_run_with_layerdrop_and_activation_checkpointing(runs):
+def test_settings_a_give_their_evaluations_batch_size_and_predictions(runs):
     assert [line["step"] for line in runs["A"].metrics if "eval_loss" in line] == [4, 8]
     assert (runs["A"].summary["batch_size"], len(predictions(runs["A"]))) == (4, 7)
 

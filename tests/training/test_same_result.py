@@ -99,6 +99,12 @@ WITH_DROPOUT = {
         ("pegasus", "seq2seq"),
     ]
 }
+WITH_DROPOUT["layer-drop-and-dropout"] = Case(
+    "pegasus",
+    "seq2seq",
+    MASKS_PER_EXAMPLE | {"activation_checkpointing": True},
+    tiny.own_dropout("pegasus") | LAYER_DROP,
+)
 CASES |= WITH_DROPOUT
 UNPADDED = CASES.keys() - {"permutation-lm", "soft-capped-logits", "padding-sensitive"}
 CORE = ["t5", "bart", "gpt2", "llama", "bert", "one-example-in-last-step", "no-targets-causal"]
@@ -132,7 +138,9 @@ def loss_with_per_example_masks():
 
     def loss(model, rows, epoch, indices):
         dropout.begin(per_example_seed(reference.SEED, next(steps)), range(len(rows)), rows)
-        with dropout.applied(model, None):
+        # The masks take numbers from torch's generator, so LayerDrop draws from a copy of it.
+        draw = functools.partial(torch.rand, generator=torch.default_generator.clone_state())
+        with dropout.applied(model, None), mock.patch.object(torch, "rand", draw):
             return reference.own_loss(model, rows)
 
     return loss
