@@ -7,6 +7,8 @@ UV := $(ENVS)/uv/bin/uv
 EXTRAS := qlora sagemaker tensorboard mlflow wandb dvclive
 CORE_TESTS ?= tests/compat tests/planner tests/parallel tests/launcher/test_running.py \
 	tests/training/test_engine.py tests/training/test_resuming.py tests/training/test_same_result.py
+# xdist would start with the files that have the most tests. tests/conftest.py starts with the slow ones.
+ON_TWO_CORES := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # `make gpu-check SIMULATED_CUDA=2xT4` runs on simulated cards. make exports the variable itself.
 SIMULATOR := $(CURDIR)/tests/simulated_cuda/startup
@@ -20,10 +22,10 @@ demo: $(READY)
 
 # The tests start hundreds of interpreters, which should not each compile the source anew.
 test: $(READY)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q $(ON_TWO_CORES) $(PYTEST_FLAGS)
 
 test-quick: $(READY)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile -m "not slow"
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q $(ON_TWO_CORES) -m "not slow"
 
 # The tests of tests/cuda, on two kinds of simulated card side by side.
 test-cuda: $(READY)

@@ -30,13 +30,17 @@ def pytest_configure(config):
     on_cpus = os.environ.get("CUDA_VISIBLE_DEVICES") == "" and "SIMULATED_CUDA" not in os.environ
     if on_cpus and sys.platform == "linux" and not config.getoption("real_starts"):
         forking.install()
+        gc.set_threshold(forking.GC_THRESHOLD)
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item):
+def pytest_runtest_protocol(item, nextitem):
     is_real = item.get_closest_marker("real_starts") or item.path.is_relative_to(TESTS / "launcher")
     with forking.real_starts() if is_real else contextlib.nullcontext():
-        return (yield)
+        result = yield
+    if nextitem and nextitem.path != item.path:
+        forking.renew()
+    return result
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,7 +56,16 @@ def shared():
     return folder
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Under xdist the files with slow tests go first, so that the quick ones even out the workers' ends."""
+    if hasattr(config, "workerinput"):
+        slow = {item.path for item in items if item.get_closest_marker("slow")}
+        items.sort(key=lambda item: item.path not in slow)
+
+
 def pytest_collection_finish():
+    forking.renew()  # some libraries set variables as they are imported
     gc.freeze()  # or each full collection walks all of torch and transformers again
     atexit.register(gc.unfreeze)  # or the Triton of torch 2.16 reports its frozen objects as leaks
 

@@ -76,6 +76,7 @@ def test_a_missing_tracker_is_refused_with_its_install_command(monkeypatch):
 def test_wandb_without_a_login_is_refused_or_passed_over(run, monkeypatch, capfd):
     import wandb
 
+    wandb.teardown()  # or it keeps the mode that an earlier test has set up
     monkeypatch.setenv("WANDB_MODE", "online")
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
     for name in ("mlflow", "tensorboard", "dvclive"):

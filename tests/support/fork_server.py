@@ -44,6 +44,7 @@ def preload():
     for module in PRELOADED:
         importlib.import_module(module)
     gc.freeze()
+    gc.set_threshold(forking.GC_THRESHOLD)
     gc.enable()
     os._Environ.__getitem__ = get
     return read, dict(os.environ.items() - before.items())

@@ -21,9 +21,21 @@ from pathlib import Path
 import psutil
 
 WORKER = "abreast.launcher.workers.main"
-MODULES = {WORKER, "abreast", "abreast.doctor.gpu_check.worker", "benchmarks.gpu_benchmark"}
+MODULES = {
+    WORKER,
+    "abreast",
+    "abreast.doctor.gpu_check.probe",
+    "abreast.doctor.gpu_check.worker",
+    "abreast.launcher.rendezvous.relay",
+    "benchmarks.gpu_benchmark",
+    "benchmarks.gpu_check",
+}
 """What `python -m` may run in a fork. `python -c` always gets a real start, so it can test imports."""
-READ_BY_C = ("CUDA_", "KMP_", "LANG", "LC_", "LD_", "MALLOC_", "MKL_", "OMP_", "PYTHON", "SIMULATED_", "TZ")
+READ_BY_C = (
+    *("ATEN_", "CUDA_", "KMP_", "MKL_", "OMP_", "OPENBLAS_", "SIMULATED_"),
+    *("LANG", "LC_", "LD_", "MALLOC_", "PYTHON", "TORCH_CPP_", "TORCH_DISTRIBUTED_DEBUG", "TZ"),
+)
+"""The beginnings of variables that are read early, and not through `os.environ`, which the server watches."""
 APPLIED_BY_FORK = {"PYTHONPATH", "PYTHONUNBUFFERED"}
 PADDING = "FORK_SERVER_PADDING"
 """A long variable, which makes room for a fork's own environment where /proc shows it."""
@@ -33,10 +45,13 @@ START_SERVER = (
 )
 """Its frames lie under those of each fork. With a file's name, abreast would take them for the user's."""
 PR_SET_CHILD_SUBREAPER = 36
+GC_THRESHOLD = 20_000
+"""At Python's 700 new objects, searching for cycles takes a fifteenth of a tiny run."""
 
 _real_start, _real_children = subprocess.Popen._execute_child, psutil.Process.children
 _servers = {}
-_at_install = {}
+_basis = {}
+"""The state of this process with which the servers start."""
 is_enabled = True
 
 
@@ -50,6 +65,8 @@ class Server:
     standard_path: list
     files: dict
     """The file of each top-level module that it has imported."""
+    process: subprocess.Popen | None = None
+    """None for the server of a fork. Either ends when `control` is closed."""
 
     def difference(self, environment, path):
         """Return what a fresh interpreter would have seen otherwise than this server, if anything."""
@@ -96,10 +113,23 @@ def install(server=None):
     """Fork from `server`, or from servers that start at their first use, with the present variables."""
     if server:
         _servers.update({0: server, 1: server})
-    _at_install.update(environment=dict(os.environ), cwd=os.getcwd(), inherited=inherited_state())
+    _basis.update(environment=dict(os.environ), cwd=os.getcwd(), inherited=inherited_state())
     subprocess.Popen._execute_child = _start
     psutil.Process.children = _children
     os.register_at_fork(after_in_child=_uninstall)
+
+
+def renew():
+    """Take on what earlier tests have left changed in this process, or every later start would be real."""
+    if not _basis:
+        return
+    is_same = inherited_state() == _basis["inherited"]
+    for number, server in list(_servers.items()):
+        if not is_same or server.difference(os.environ, []):
+            del _servers[number]
+            with server.process:
+                server.control.close()
+    _basis.update(environment=dict(os.environ), inherited=inherited_state())
 
 
 @contextlib.contextmanager
@@ -133,8 +163,8 @@ def _server(rank):
         with theirs, real_starts():
             process = subprocess.Popen(
                 [sys.executable, "-u", "-c", START_SERVER, folder, str(theirs.fileno()), padding],
-                env=_at_install["environment"] | {PADDING: padding},
-                cwd=_at_install["cwd"],
+                env=_basis["environment"] | {PADDING: padding},
+                cwd=_basis["cwd"],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -142,8 +172,7 @@ def _server(rank):
             )
         with ours.makefile("rb") as file:
             assert file.peek(1), process.communicate()[0].decode()
-            _servers[number] = Server(process.pid, ours, **pickle.load(file))
-        _servers[number].process = process  # which ends when this process closes the socket
+            _servers[number] = Server(process.pid, ours, **pickle.load(file), process=process)
     return _servers[number]
 
 
@@ -188,7 +217,7 @@ def _start(process, *arguments):
     given = inspect.signature(_real_start).bind(process, *arguments).arguments
     # The main thread adopts a fork, but a worker is to die with the thread that has started it.
     may_fork = is_enabled and threading.current_thread() is threading.main_thread()
-    if not (request := may_fork and _request(given)) or inherited_state() != _at_install["inherited"]:
+    if not (request := may_fork and _request(given)) or inherited_state() != _basis["inherited"]:
         return _real_start(process, *arguments)
     server = _server(int(request["environment"].get("RANK", 0)))
     if difference := server.difference(request["environment"], request["path"]):
