@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch.distributed as dist
 
 from abreast.checkpoints import history
 from abreast.checkpoints.history import HistoryParts, read_history
-from abreast.checkpoints.io import CheckpointIO
+from abreast.checkpoints.manager import CheckpointManager
 from abreast.checkpoints.store import CheckpointStore, SingleCheckpoint
 from abreast.cluster.devices import DeviceKind
 from abreast.cluster.ranks import Ranks
@@ -45,11 +46,11 @@ def store(tmp_path):
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
             stack.callback(dist.destroy_process_group)
         alone = Ranks(0, 1, 0, 1, torch.device("cpu"), None, DeviceKind.local(False))
-        io = CheckpointIO(alone, store, limit=2)
-        for step in (20_001, 20_002, 20_003):
-            io.save(
-                step, {"a": torch.ones(1)}, {}, ENTRIES[:step], routine=True, best=None, in_background=False
-            )
+        steps = (20_001, 20_002, 20_003)
+        states = (({"a": torch.ones(1)}, {"progress": {"steps": step}}) for step in steps)
+        manager = CheckpointManager(SimpleNamespace(collect=states.__next__), alone, store, limit=2)
+        for step in steps:
+            manager.save({}, ENTRIES[:step])
     return store
 
 

@@ -11,6 +11,8 @@ import transformers
 from support import tiny
 
 import abreast
+from abreast.checkpoints.finding import Checkpoint
+from abreast.checkpoints.manifest import Manifest
 from abreast.checkpoints.store import CheckpointStore
 from abreast.launcher import connect_nodes
 from abreast.models.source import load_config
@@ -25,7 +27,6 @@ from abreast.run.resume import PreviousRun
 from abreast.run.source import EXPORTED_RECORD, find_source
 from abreast.tasks.dpo import DPO
 from abreast.tasks.examples import Examples
-from abreast.training.job import ResumePoint
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TEXTS = [{"text": text} for text in tiny.sentences(6)]
@@ -48,7 +49,7 @@ def model(tmp_path):
 def attempt(stored=None, *, finished=False, objects=NO_OBJECTS, **options):
     """Returns what is decided, the job, and the record as it would be stored."""
     settings, store = resolve({"use_cpu": True, "max_steps": 2, **options})[0], CheckpointStore(Path("out"))
-    start = stored and ResumePoint(store, 1, {"run": stored}, True)
+    start = stored and Checkpoint(store, Manifest(1, True, {}, {"run": stored}))
     previous = PreviousRun(settings, stored, {"steps": 2} if finished else None, start, None)
     with connect_nodes(1, 0, None, 0, 0) as alone:
         made, is_done = first_attempt(settings, objects, previous, store, alone, Terminal())

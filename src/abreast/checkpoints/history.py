@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from abreast.checkpoints.migrations import inline_history
 from abreast.checkpoints.store import CheckpointStore
 
 Entry = dict[str, Any]
@@ -70,10 +71,11 @@ def read_history(store: CheckpointStore, step: int, metrics: Path) -> tuple[list
     Checkpoints share their parts, so a damaged one must not cost a run all of them. It is made again from
     the file `metrics` if that has the same entries, and otherwise left out.
     """
-    entries: list[Entry] = []
+    manifest = store.manifest(step)
+    entries = inline_history(manifest.state)
     logged: list[Entry] | None = None
     notices = []
-    for name, part in sorted(store.manifest(step).history.items(), key=lambda item: item[1]["start"]):
+    for name, part in sorted(manifest.history.items(), key=lambda item: item[1]["start"]):
         content = store.read_history_part(step, name)
         if hashlib.sha256(content).hexdigest() != part["sha256"]:
             logged = _read_lines(metrics) if logged is None else logged

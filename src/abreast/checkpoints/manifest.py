@@ -25,7 +25,7 @@ class Manifest:
     files: dict[str, dict[str, Any]]
     state: dict[str, Any]
     history: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The files that hold what the run has logged. Format 1 has that in `state` instead."""
+    """The files that hold what the run has logged."""
 
     def text(self) -> str:
         content = asdict(self)
@@ -50,6 +50,10 @@ class Manifest:
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise DamagedCheckpointError(f"{MANIFEST} cannot be read") from error
         return manifest
+
+    def is_copy_of(self, other: "Manifest") -> bool:
+        """Whether both describe the same tensors and history at the same step."""
+        return (self.step, self.files, self.history) == (other.step, other.files, other.history)
 
     def verify(self, folder: Path) -> None:
         for name, expected in self.files.items():

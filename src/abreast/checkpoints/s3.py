@@ -1,7 +1,7 @@
 """Stores checkpoints on S3. Uploads are atomic, so a checkpoint is complete once its manifest is there."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -133,14 +133,15 @@ class S3CheckpointStore(CheckpointStore):
         remove(self.staging_folder(manifest.step))
         self._remember(manifest)
 
-    def prune(self, limit: int | None, best: int | None) -> None:
-        super().prune(limit, best)
+    def prune(self, limit: int | None, best: int | None, left_over: Sequence[int] = ()) -> list[int]:
+        deleted = super().prune(limit, best, left_over)
         used = {name for step in self.steps() for name in self._known(step).history}
         for entry in self._list("Contents", SHARED_HISTORY):
             name = entry["Key"].removeprefix(self._key(SHARED_HISTORY, ""))
             if name.startswith("history-") and name not in used:
                 with self._s3_client() as s3:
                     s3.delete_object(Bucket=self._bucket, Key=entry["Key"])
+        return deleted
 
     def delete(self, step: int) -> None:
         names = self.file_names(step)
@@ -154,9 +155,9 @@ class S3CheckpointStore(CheckpointStore):
                 s3.delete_object(Bucket=self._bucket, Key=self._key(f"step-{step}", name))
         super().delete(step)
 
-    def clean_up(self, after_step: int) -> None:
+    def clean_up(self, after_step: int) -> list[int]:
         self._require_lease()
         with self._s3_client() as s3:  # a missing right to write should not wait for the first save
             s3.put_object(Bucket=self._bucket, Key=self._key(".writable"), Body=b"")
             s3.delete_object(Bucket=self._bucket, Key=self._key(".writable"))
-        super().clean_up(after_step)
+        return super().clean_up(after_step)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -158,8 +158,8 @@ class CheckpointStore:
         if os.listdir(folder) == [VACATED]:
             remove(folder)
 
-    def clean_up(self, after_step: int) -> None:
-        """Delete the partial files that a kill left, and all checkpoints later than `after_step`."""
+    def clean_up(self, after_step: int) -> list[int]:
+        """Delete what a kill left, and the checkpoints later than `after_step`, whose steps it returns."""
         steps = self.steps()
         for step in steps:
             self.require_abreast_checkpoint(step)
@@ -169,16 +169,28 @@ class CheckpointStore:
         for step in reversed(self._numbers()):  # the newest goes last, so a kill here cannot rewind a run
             if step > after_step or step not in steps:
                 self.delete(step)
+        return [step for step in steps if step > after_step]
 
-    def prune(self, limit: int | None, best: int | None) -> None:
+    def prune(self, limit: int | None, best: int | None, left_over: Sequence[int] = ()) -> list[int]:
+        """Rotate the checkpoints down to `limit`, keeping that of step `best`. Returns the deleted steps.
+
+        `left_over` are the steps of other runs, the oldest first. They keep the room that this run leaves.
+        """
         steps = [step for step in self.steps() if step in self._manifests or self._is_ours(step)]
+        own = [step for step in steps if step not in left_over]
+        others = [step for step in reversed(left_over) if step in steps]
         kept = [
-            step for place, step in enumerate(steps) if place < _NEWEST_TO_KEEP or self._known(step).routine
+            step for place, step in enumerate(own) if place < _NEWEST_TO_KEEP or self._known(step).routine
         ]
         if limit is not None:
             kept = kept[: limit if best in (None, *kept[:limit]) else max(1, limit - 1)]
-        for step in sorted(set(steps).difference(kept, [best]), reverse=True):
+        if best in own and best not in kept:
+            kept.append(best)
+        kept += others if limit is None else others[: max(0, limit - len(kept))]
+        deleted = [step for step in steps if step not in kept]
+        for step in deleted:
             self.delete(step)
+        return deleted
 
     def _known(self, step: int) -> _Known:
         """Return what pruning needs of a manifest. Each is read once at most, since the store is locked."""

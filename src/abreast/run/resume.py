@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from abreast.checkpoints import open_store
-from abreast.checkpoints.manifest import MANIFEST, DamagedCheckpointError, Manifest
+from abreast.checkpoints.finding import TRAIN, Checkpoint, Notify, newest_checkpoint, newest_of_nodes
+from abreast.checkpoints.manifest import MANIFEST, DamagedCheckpointError
 from abreast.checkpoints.store import STEP_NAME, CheckpointStore, SingleCheckpoint
 from abreast.errors import JobError, UsageError
 from abreast.fingerprint.comparison import Comparison, compare
@@ -24,7 +25,7 @@ from abreast.run.earlier_runs import (
 )
 from abreast.run.identity import MODEL_COMMIT, compare_runs
 from abreast.run.objects import UserObjects
-from abreast.training.job import Job, ResumePoint
+from abreast.training.job import Job
 from abreast.training.run_folder import RunFolder
 
 
@@ -39,31 +40,12 @@ def refusing_without_s3() -> Iterator[None]:
         raise
 
 
-def newest_checkpoint(store: CheckpointStore, nodes: Nodes, notices: list[str]) -> ResumePoint | None:
-    found = None
-    for step in store.steps():
-        try:
-            found = store.fetch(step)
-            break
-        except DamagedCheckpointError as damage:
-            store.require_abreast_checkpoint(step)
-            notices.append(f"The checkpoint {store.where(step)} is damaged, and is passed over: {damage}.")
-    return _newest_across_nodes(store, found, nodes)
+def newest_on_any_node(store: CheckpointStore, nodes: Nodes, notify: Notify) -> Checkpoint | None:
+    """Return the newest sound checkpoint of `train` in the store."""
+    return newest_of_nodes(store, newest_checkpoint(store, TRAIN, notify), nodes.gather)
 
 
-def _newest_across_nodes(store: CheckpointStore, found: Manifest | None, nodes: Nodes) -> ResumePoint | None:
-    if found and "run" not in found.state:
-        owner = "abreast's Trainer" if "trainer" in found.state else "an Engine's loop"
-        raise UsageError(f"{store.where(found.step)} belongs to {owner}. Choose another folder.")
-    offers = [offer for offer in nodes.gather(found and [found.step, found.state]) if offer]
-    if not offers:
-        return None
-    step, state = max(offers, key=lambda offer: offer[0])
-    verified_locally = found is not None and (found.step, found.state["run"]) == (step, state["run"])
-    return ResumePoint(store, step, state, verified_locally)
-
-
-def named_checkpoint(uri: str, own: CheckpointStore, nodes: Nodes) -> ResumePoint:
+def named_checkpoint(uri: str, own: CheckpointStore, nodes: Nodes, notify: Notify) -> Checkpoint:
     """Find the checkpoint at `uri`: a checkpoint, a run or a `checkpoints` folder. `own` is our store."""
 
     def store_at(place: str) -> CheckpointStore:
@@ -78,12 +60,13 @@ def named_checkpoint(uri: str, own: CheckpointStore, nodes: Nodes) -> ResumePoin
             numbered = STEP_NAME.fullmatch(path.resolve().name)
             store = own if numbered else store
         try:
-            resumption = _newest_across_nodes(store, store.fetch(int(numbered[1]) if numbered else 0), nodes)
+            found = Checkpoint.read(store, int(numbered[1]) if numbered else 0, TRAIN).verified()
+            resumption = newest_of_nodes(store, found, nodes.gather)
         except DamagedCheckpointError as damage:
             raise UsageError(f"resume_from_checkpoint: cannot resume from {uri}, as {damage}.") from damage
     else:
         inner = RunFolder(path).checkpoints
-        resumption = newest_checkpoint(store_at(str(inner) if inner.is_dir() else uri), nodes, [])
+        resumption = newest_on_any_node(store_at(str(inner) if inner.is_dir() else uri), nodes, notify)
     if resumption is None:
         is_trainers = (path / "trainer_state.json").exists()
         hint = " It is the Trainer's; to go on from its weights, give it as --model." if is_trainers else ""
@@ -97,8 +80,8 @@ class PreviousRun:
     record: dict[str, Any] | None
     """The record of the run in node 0's output folder."""
     summary: dict[str, Any] | None
-    own: ResumePoint | None
-    named: ResumePoint | None
+    own: Checkpoint | None
+    named: Checkpoint | None
     """The checkpoint in `resume_from_checkpoint`, unless this run began there and has come further."""
 
     @classmethod
@@ -108,13 +91,15 @@ class PreviousRun:
         record, summary = nodes.gather(folder.read_outcome())[0]
         path, starts_over = settings.resume_from_checkpoint, summary and settings.overwrite_output_dir
         with refusing_without_s3():
-            own = newest_checkpoint(store, nodes, notices)
+            own = newest_on_any_node(store, nodes, notices.append)
             came_further = own and matches_redacted(own.state["run"].get("origin"), path) and not starts_over
-            named = named_checkpoint(path, store, nodes) if path and not came_further else None
+            named = (
+                named_checkpoint(path, store, nodes, notices.append) if path and not came_further else None
+            )
         return cls(settings, record, summary, own, named)
 
     @property
-    def start(self) -> ResumePoint | None:
+    def start(self) -> Checkpoint | None:
         return self.named or self.own
 
     @property
@@ -153,7 +138,7 @@ class PreviousRun:
         if stored is None or (self.continued is None and not settings.resume_from_checkpoint):
             return "begin"
         comparison = self.compare(current, job, objects)
-        place = start.store.where(start.step) if start else settings.output_dir
+        place = start.where if start else settings.output_dir
         anew = "Choose another output_dir, or add --overwrite_output_dir to discard that run."
         if comparison.differences and release_explains(stored, comparison):
             raise UsageError(
@@ -178,7 +163,7 @@ class PreviousRun:
         if start is None:
             raise UsageError(f"{place} holds a finished run, with no checkpoint to go on from. {anew}")
         if self.named and not settings.overwrite_output_dir:
-            is_same = self.own and (self.own.step, self.own.state) == (start.step, start.state)
+            is_same = self.own and self.own.manifest.is_copy_of(start.manifest)
             if (self.own or self.summary) and not is_same:
                 raise UsageError(
                     f"Resuming from {place} would replace other work in {settings.output_dir}. {anew}"

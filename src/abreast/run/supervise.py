@@ -9,7 +9,7 @@ from abreast.options import Settings
 from abreast.parallel.layout import Layout, OutOfMemoryError
 from abreast.redaction import map_strings, redact
 from abreast.run.reporters import Reporters
-from abreast.run.resume import newest_checkpoint
+from abreast.run.resume import newest_on_any_node
 from abreast.run.room import count_ranks
 from abreast.training.job import Attempt
 from abreast.training.loop import train_on_this_rank
@@ -35,7 +35,7 @@ def supervise(attempt: Attempt, settings: Settings, nodes: Nodes, reporters: Rep
 
     while True:
         if start := attempt.start:
-            terminal.line("resuming", f"from step {start.step:,} ({start.store.where(start.step)})")
+            terminal.line("resuming", f"from step {start.step:,} ({start.where})")
         try:
             with terminal.progress_bar(attempt.job.schedule.steps):
                 summary, *_ = run_workers(
@@ -58,9 +58,7 @@ def supervise(attempt: Attempt, settings: Settings, nodes: Nodes, reporters: Rep
             if (restarts := restarts + 1) > settings.max_restarts:
                 raise
             terminal.notice(f"{str(error).splitlines()[-1]} Restart {restarts} of {settings.max_restarts}.")
-        damage: list[str] = []
-        newest = newest_checkpoint(attempt.store, nodes, damage)
-        terminal.notices(damage)
+        newest = newest_on_any_node(attempt.store, nodes, terminal.notice)
         foreign = start if start and start.store != attempt.store else None
         attempt = replace(attempt, start=newest or foreign)
         clean_up_folders(attempt, nodes)

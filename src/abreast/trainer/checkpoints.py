@@ -10,18 +10,24 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from transformers.trainer_callback import ExportableState
 
-from abreast.checkpoints.history import read_history, to_json
-from abreast.checkpoints.manifest import DamagedCheckpointError
+from abreast.checkpoints.finding import Checkpoint
+from abreast.checkpoints.history import to_json
+from abreast.checkpoints.manager import CheckpointManager
 from abreast.checkpoints.store import CheckpointStore
 from abreast.cluster.ranks import Ranks
-from abreast.engine.checkpointer import Checkpointer
 from abreast.engine.engine import Engine
 from abreast.errors import UsageError
 from abreast.ownership.ledger import Ledger
 from abreast.trainer.destinations import checkpoints_in_the_way
 from abreast.trainer.engine_setup import follows_metric
 from abreast.trainer.outputs import write_state
-from abreast.trainer.resuming import Start, StartFinder, batch_per_device, foreign_checkpoints, stored_starts
+from abreast.trainer.resuming import (
+    StartFinder,
+    batch_per_device,
+    foreign_checkpoints,
+    last_written_first,
+    run_of,
+)
 from abreast.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -34,7 +40,7 @@ _ENTRIES_BESIDE_A_MODEL = 100
 
 def find_start(
     trainer: "Trainer", asked: Any, own: CheckpointStore, ranks: Ranks, notices: list[str]
-) -> Start | None:
+) -> Checkpoint | None:
     """Return the checkpoint to resume from. Rank 0 looks, and every rank gets its answer or its refusal."""
     finder = StartFinder(trainer.args, trainer.model, trainer.fingerprints, own, ranks.size, notices)
     return _from_first_rank(ranks, lambda: finder.find(asked))
@@ -57,51 +63,45 @@ class TrainerCheckpoints:
     """Its methods are collective: every rank makes the same calls."""
 
     def __init__(self, trainer: "Trainer", engine: Engine, store: CheckpointStore) -> None:
-        self._trainer, self._engine, self._store = trainer, engine, store
-        self._checkpointer = Checkpointer(engine.state, store, limit=None)
+        self._trainer, self._store = trainer, store
         self._folder, self._ranks = Path(trainer.args.output_dir), engine.runner.ranks
-        self._start: Start | None = None
-        self.saved_step: int | None = None
+        self._manager = CheckpointManager(
+            engine.state,
+            self._ranks,
+            store,
+            trainer.args.save_total_limit or None,
+            on_saved=lambda manifest, deleted: self._remove_models(deleted),
+        )
         self._run: dict[str, Any] = {}
-        self._left_over: list[int] = []
-        """The steps of the checkpoints that are not on this run's way, the oldest first."""
 
-    def begin(self, start: Start | None, notices: list[str]) -> None:
+    def begin(self, start: Checkpoint | None, notices: list[str]) -> None:
         """Resume from `start`, if any. Other runs' checkpoints stay, unless the user discards them."""
-        self._start, is_own = start, start is not None and start.store == self._store
-        discards = not start and getattr(self._trainer.args, "overwrite_output_dir", False)
-        self._run, self._left_over = _from_first_rank(self._ranks, lambda: self._survey(discards=discards))
+        trainer = self._trainer
+        discards = not start and getattr(trainer.args, "overwrite_output_dir", False)
+        self._run, left_over = _from_first_rank(self._ranks, lambda: self._survey(start, discards=discards))
         if start:
-            where, trainer = start.store.where(start.step), self._trainer
-            self._engine.state.require_same_mathematics(start.state["engine"], where)
-            self._engine.state.restore(
-                self._checkpointer.io.fetch(start.store, start.step), start.state["engine"]
-            )
+            history, history_notices = self._manager.restore(start, RunFolder(self._folder).metrics)
             self._restore(trainer, start.state["trainer"])
-            metrics, is_first = RunFolder(self._folder).metrics, self._ranks.rank == 0
-            found = read_history(start.store, start.step, metrics) if is_first else ([], [])
-            history, history_notices = self._ranks.gather(found)[0]
-            trainer.state.log_history = trainer.state.log_history + history  # format 1 has it in the state
+            trainer.state.log_history = history
             notices += history_notices
-            self.saved_step = start.step if is_own else None
-        earlier = set(self._ranks.gather(self._store.steps() if self._ranks.rank == 0 else [])[0])
-        self._checkpointer.claim(after_step=-1 if discards else sys.maxsize)
-        self._remove_models(earlier)
+        self._remove_models(self._manager.claim(-1 if discards else sys.maxsize, left_over))
 
-    def _survey(self, *, discards: bool) -> tuple[dict[str, Any], list[int]]:
+    def _survey(self, start: Checkpoint | None, *, discards: bool) -> tuple[dict[str, Any], list[int]]:
         """Return what this run's checkpoints are to say of it, and the steps of those that are left over."""
-        trainer, start = self._trainer, self._start
+        trainer = self._trainer
         self._require_room(start.step if start else 0)
-        stored = [] if discards else stored_starts(self._store, [])
+        stored = [] if discards else last_written_first(self._store, [])
         run = {
-            "id": start.run["id"] if start else uuid.uuid4().hex,
-            "attempt": max((each.run["attempt"] for each in stored), default=0) + 1,
+            "id": run_of(start)["id"] if start else uuid.uuid4().hex,
+            "attempt": max((run_of(each)["attempt"] for each in stored), default=0) + 1,
             "batch_per_device": batch_per_device(trainer.args),
             "epochs": None if trainer.args.max_steps > 0 else trainer.args.num_train_epochs,
-            "fingerprint": start.fingerprint if start else trainer.fingerprints.current,
+            "fingerprint": trainer.fingerprints.current | ((start and run_of(start)["fingerprint"]) or {}),
         }
         own = {
-            each.step for each in stored if start and each.run["id"] == run["id"] and each.step <= start.step
+            each.step
+            for each in stored
+            if start and run_of(each)["id"] == run["id"] and each.step <= start.step
         }
         damaged = set() if discards else set(self._store.steps()) - {each.step for each in stored}
         return run, [*damaged, *(each.step for each in reversed(stored) if each.step not in own)]
@@ -125,21 +125,17 @@ class TrainerCheckpoints:
 
     def save(self, *, routine: bool = True) -> None:
         trainer, state = self._trainer, self._trainer.state
-        if self.saved_step == state.global_step:
+        if self._manager.saved_step == state.global_step:
             return
-        earlier = set(self._store.steps()) if self._ranks.rank == 0 else set()
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(self.model_folder(state.global_step))
-        if state.global_step in self._left_over:  # so that no kill leaves parts of two runs at one step
-            self._left_over.remove(state.global_step)
-            self._checkpointer.delete(state.global_step)
-            self._remove_models(earlier)
+        if self._manager.vacate(state.global_step):
+            self._remove_models([state.global_step])
         of_run = {"run": self._run, "is_last": bool(trainer.control.should_training_stop)}
-        self._checkpointer.save(
+        self._manager.save(
             {"trainer": self._collected(trainer) | of_run},
             state.log_history,
-            # The store takes higher steps for newer ones, and would drop this checkpoint in their favour.
-            routine=routine or any(step > state.global_step for step in self._left_over),
+            routine=routine,
             best=state.best_global_step,
         )
         trainer.save_model(str(self.model_folder(state.global_step)), _internal_call=True)
@@ -147,34 +143,22 @@ class TrainerCheckpoints:
             is_last = trainer.control.should_training_stop
             shown = state.log_history if is_last else state.log_history[-_ENTRIES_BESIDE_A_MODEL:]
             write_state(dataclasses.replace(state, log_history=shown), self.model_folder(state.global_step))
-        self._checkpointer.rotate(
-            trainer.args.save_total_limit or None, state.best_global_step, self._left_over
-        )
-        self._remove_models(earlier)
-        self.saved_step = state.global_step
 
     def load_best(self) -> str | None:
         """Take the weights of the best checkpoint. Returns a notice if they cannot be had."""
-        best, start = self._trainer.state.best_global_step, self._start
-        if best is None or best == self._trainer.state.global_step:
-            return None
-        store = start.store if start and best <= start.step else self._store
-        try:
-            self._engine.state.load_weights(self._checkpointer.io.fetch(store, best))
-        except DamagedCheckpointError as damage:
-            return f"The best checkpoint cannot be loaded, so the model keeps its last weights: {damage}"
-        return None
+        best = self._trainer.state.best_global_step
+        return None if best in (None, self._trainer.state.global_step) else self._manager.load_best(best)
 
     def close(self) -> None:
-        self._checkpointer.io.close()
+        self._manager.close()
 
     def model_folder(self, step: int) -> Path:
         return self._folder / f"checkpoint-{step}"
 
-    def _remove_models(self, earlier: set[int]) -> None:
-        """Delete the model of each checkpoint that was there and is now gone."""
+    def _remove_models(self, deleted: list[int]) -> None:
+        """Delete the model of each checkpoint that has been deleted."""
         if self._ranks.rank == 0:
-            for step in earlier - set(self._store.steps()):
+            for step in deleted:
                 Ledger(self.model_folder(step)).remove_all()
 
     @staticmethod
@@ -193,7 +177,6 @@ class TrainerCheckpoints:
         kept = (
             "epoch",
             "global_step",
-            "log_history",
             "best_metric",
             "best_global_step",
             "best_model_checkpoint",

@@ -2,12 +2,12 @@
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from abreast.checkpoints import open_store
-from abreast.checkpoints.manifest import DamagedCheckpointError
+from abreast.checkpoints.finding import TRAINER, Checkpoint, list_checkpoints
 from abreast.checkpoints.store import CheckpointStore
 from abreast.errors import UsageError
 from abreast.fingerprint.comparison import DRAWN_WEIGHTS, Comparison, Fingerprint, compare
@@ -23,56 +23,27 @@ _STATE = "trainer_state.json"
 _RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
 
-@dataclass(frozen=True)
-class Start:
-    store: CheckpointStore
-    step: int
-    state: dict[str, Any]
-    fingerprint: Fingerprint | None = None
-    """That which the run has from here on."""
+def run_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return which run wrote it. `attempt` counts the starts in the store; `fingerprint` may be None."""
+    return checkpoint.state["trainer"]["run"]
 
-    @property
-    def batch_size(self) -> int:
-        return self.state["engine"]["mathematics"]["batch_size"]
 
-    @property
-    def run(self) -> dict[str, Any]:
-        """Which run wrote it. `attempt` counts the starts in the store. Earlier releases did not say."""
-        return {"id": None, "attempt": 0} | self.state["trainer"].get("run", {})
+def _planned_steps(checkpoint: Checkpoint) -> int:
+    return checkpoint.state["trainer"]["state"]["max_steps"]
 
-    @property
-    def planned_steps(self) -> int:
-        return self.state["trainer"]["state"]["max_steps"]
 
-    @property
-    def is_last(self) -> bool:
-        return self.step >= self.planned_steps or self.state["trainer"].get("is_last", False)
+def _is_last(checkpoint: Checkpoint) -> bool:
+    return checkpoint.step >= _planned_steps(checkpoint) or checkpoint.state["trainer"]["is_last"]
 
 
 def batch_per_device(args: Any) -> int:
     return args.per_device_train_batch_size * args.gradient_accumulation_steps
 
 
-def stored_starts(store: CheckpointStore, notices: list[str]) -> list[Start]:
+def last_written_first(store: CheckpointStore, notices: list[str]) -> list[Checkpoint]:
     """Return the store's checkpoints, the last written first. Their tensors are not verified yet."""
-    starts = []
-    for step in store.steps():
-        try:
-            state = store.manifest(step).state
-        except DamagedCheckpointError as damage:
-            store.require_abreast_checkpoint(step)
-            notices.append(_passed_over(store, step, damage))
-            continue
-        if "trainer" not in state:
-            raise UsageError(
-                f"{store.where(step)} was not written by abreast's Trainer. Choose another folder."
-            )
-        starts.append(Start(store, step, state))
-    return sorted(starts, key=lambda start: (start.run["attempt"], start.step), reverse=True)
-
-
-def _passed_over(store: CheckpointStore, step: int, damage: Exception) -> str:
-    return f"The checkpoint {store.where(step)} is damaged, and is passed over: {damage}."
+    stored = list_checkpoints(store, TRAINER, notices.append)
+    return sorted(stored, key=lambda each: (run_of(each)["attempt"], each.step), reverse=True)
 
 
 def _model_folders(folder: Path) -> dict[int, Path]:
@@ -100,7 +71,7 @@ class StartFinder:
     def _folder(self) -> Path:
         return Path(self.args.output_dir)
 
-    def find(self, asked: Any) -> Start | None:
+    def find(self, asked: Any) -> Checkpoint | None:
         if self._is_source_of_model(asked):
             self.notices.append(
                 f"{asked} is the model's own folder and no checkpoint, so training starts anew."
@@ -108,7 +79,7 @@ class StartFinder:
             asked = None
         is_restart = any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
         is_discarded = not asked and getattr(self.args, "overwrite_output_dir", False)
-        own = stored_starts(self.own, self.notices) if is_restart or not is_discarded else []
+        own = last_written_first(self.own, self.notices) if is_restart or not is_discarded else []
         if is_restart and (start := self._after_restart(own)):
             return start
         if asked is True:
@@ -119,24 +90,24 @@ class StartFinder:
             self._require_nothing_unfinished(own)
         return None
 
-    def _after_restart(self, own: list[Start]) -> Start | None:
+    def _after_restart(self, own: list[Checkpoint]) -> Checkpoint | None:
         """Nobody has asked for this, so it has to be the very run, and a finished one beyond doubt."""
         for start in own:
             comparison = self._compare(start, own, self.fingerprints.current)
             if comparison.differences or not self._has_same_length(start):
                 continue
-            if comparison.doubts and start.is_last:
+            if comparison.doubts and _is_last(start):
                 return None
-            if self._is_sound(start):
+            if start.is_sound(self.notices.append):
                 return self._chosen(start, comparison)
         return None
 
-    def _has_same_length(self, start: Start) -> bool:
+    def _has_same_length(self, start: Checkpoint) -> bool:
         if self.args.max_steps > 0:
-            return start.planned_steps == self.args.max_steps
-        return start.run.get("epochs", self.args.num_train_epochs) == self.args.num_train_epochs
+            return _planned_steps(start) == self.args.max_steps
+        return run_of(start)["fingerprint"] is None or run_of(start)["epochs"] == self.args.num_train_epochs
 
-    def _newest(self, own: list[Start]) -> Start | None:
+    def _newest(self, own: list[Checkpoint]) -> Checkpoint | None:
         if start := self._first_of_this_run(own, own):
             return start
         folders, steps = _model_folders(self._folder), self.own.steps()
@@ -145,12 +116,12 @@ class StartFinder:
         self.notices.append(f"{self._folder} holds no checkpoint to resume from, so training starts anew.")
         return None
 
-    def _named(self, asked: Any, own: list[Start]) -> Start:
+    def _named(self, asked: Any, own: list[Checkpoint]) -> Checkpoint:
         path = Path(asked).expanduser().resolve()
         numbered = _MODEL_FOLDER.fullmatch(path.name)
         run = path.parent if numbered else path
         store = self.own if run == self._folder.resolve() else open_store(None, RunFolder(run).checkpoints)
-        stored = own if store is self.own else stored_starts(store, self.notices)
+        stored = own if store is self.own else last_written_first(store, self.notices)
         is_foreign = numbered and int(numbered[1]) in foreign_checkpoints(run)
         meant = [each for each in stored if not numbered or each.step == int(numbered[1])]
         if start := not is_foreign and self._first_of_this_run(meant, stored, run):
@@ -158,8 +129,8 @@ class StartFinder:
         raise UsageError(f"resume_from_checkpoint: {_no_state(asked, store)}")
 
     def _first_of_this_run(
-        self, meant: list[Start], stored: list[Start], run: Path | None = None
-    ) -> Start | None:
+        self, meant: list[Checkpoint], stored: list[Checkpoint], run: Path | None = None
+    ) -> Checkpoint | None:
         """Return the first sound one of this run. Refuse if there are only those of other runs."""
         refusal = None
         for start in meant:
@@ -170,17 +141,17 @@ class StartFinder:
                 )
             if comparison.differences:
                 refusal = refusal or UsageError(
-                    f"This is not the run that {start.store.where(start.step)} belongs to:"
+                    f"This is not the run that {start.where} belongs to:"
                     f"{comparison.listed()}\nRestore these to resume it. To go on from its weights alone, "
                     "load the model from its checkpoint-N folder, and train in another output_dir."
                 )
-            elif self._is_sound(start):
+            elif start.is_sound(self.notices.append):
                 return self._chosen(start, comparison)
         if refusal:
             raise refusal
         return None
 
-    def _as_trained(self, start: Start, stored: list[Start], run: Path) -> Comparison:
+    def _as_trained(self, start: Checkpoint, stored: list[Checkpoint], run: Path) -> Comparison:
         """Compare a model that this run has trained already, in this process or before it was loaded."""
         entries, source = self.fingerprints.untrained, getattr(self.model, "name_or_path", None)
         places = [run, *run.glob("checkpoint-*")]
@@ -192,36 +163,27 @@ class StartFinder:
             return self._compare(start, stored, entries)
         return self._compare(start, stored, {k: v for k, v in entries.items() if not k.startswith(replaced)})
 
-    def _compare(self, start: Start, stored: list[Start], entries: Fingerprint) -> Comparison:
-        if "fingerprint" not in start.run:  # the loop compares what an earlier release did store
+    def _compare(self, start: Checkpoint, stored: list[Checkpoint], entries: Fingerprint) -> Comparison:
+        if run_of(start)["fingerprint"] is None:  # restoring it compares the sizes
             return Comparison(doubts=["all but the sizes of the model and of the data"])
-        comparison = compare(start.run["fingerprint"], entries)
+        comparison = compare(run_of(start)["fingerprint"], entries)
         # On another number of devices, a run keeps its batch or the script keeps its share of it.
         share = batch_per_device(self.args)
-        if share != start.run["batch_per_device"] and share * self.devices != start.batch_size:
+        if share != run_of(start)["batch_per_device"] and share * self.devices != start.batch_size:
             comparison.differences["batch size"] = start.batch_size, share * self.devices
         best = start.state["trainer"]["state"]["best_global_step"]
         if self.args.load_best_model_at_end and any(
-            each.step == best and each.run["id"] != start.run["id"] for each in stored
+            each.step == best and run_of(each)["id"] != run_of(start)["id"] for each in stored
         ):
             comparison.differences["its best checkpoint"] = f"step {best}", "another run's"
         return comparison
 
-    def _chosen(self, start: Start, comparison: Comparison) -> Start:
+    def _chosen(self, start: Checkpoint, comparison: Comparison) -> Checkpoint:
         self.notices.extend(comparison.notices())
-        current, stored = self.fingerprints.current, start.run.get("fingerprint", {})
-        return replace(start, fingerprint=current | stored)
+        return start
 
-    def _is_sound(self, start: Start) -> bool:
-        try:
-            start.store.fetch(start.step)
-        except DamagedCheckpointError as damage:
-            self.notices.append(_passed_over(start.store, start.step, damage))
-            return False
-        return True
-
-    def _require_nothing_unfinished(self, own: list[Start]) -> None:
-        if own and not (own[0].is_last or RunFolder(self._folder).summary.exists()):
+    def _require_nothing_unfinished(self, own: list[Checkpoint]) -> None:
+        if own and not (_is_last(own[0]) or RunFolder(self._folder).summary.exists()):
             step, other = own[0].step, self._compare(own[0], own, self.fingerprints.untrained)
             if other.differences:
                 raise UsageError(

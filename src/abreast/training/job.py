@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from abreast.checkpoints.finding import Checkpoint
 from abreast.checkpoints.store import CheckpointStore
 from abreast.data import TokenStore
 from abreast.data.streaming.stream import Stream
@@ -80,17 +81,6 @@ class Job:
 
 
 @dataclass(frozen=True)
-class ResumePoint:
-    """A checkpoint to start from."""
-
-    store: CheckpointStore
-    step: int
-    state: dict[str, Any]
-    verified_locally: bool
-    """False if only other nodes hold a sound copy."""
-
-
-@dataclass(frozen=True)
 class Attempt:
     """One start of the workers. After a failure the next may have another layout and another checkpoint."""
 
@@ -99,7 +89,7 @@ class Attempt:
     record: dict[str, Any]
     """What identifies the run. It is stored in `run.json` and in each checkpoint."""
     store: CheckpointStore
-    start: ResumePoint | None
+    start: Checkpoint | None
     model_stage: str | None = None
     """Where to put a model at each routine save, for the hub."""
     stream_address: str | None = None
