@@ -92,7 +92,7 @@ def _train_all(attempts):
         outcome = outcomes[name] = Outcome(attempt.job.settings.output_dir, [])
         if checkpoint := attempt.job.settings.resume_from_checkpoint:  # an earlier case has written it
             with connect_nodes(1, 0, None, 0, 0) as alone:
-                attempt = replace(attempt, start=named_checkpoint(checkpoint, attempt.store, alone))
+                attempt = replace(attempt, start=named_checkpoint(checkpoint, attempt.store, alone, print))
         try:
             train_on_this_rank(attempt, outcome.events.append)
         except AbreastError as error:

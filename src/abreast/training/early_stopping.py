@@ -1,6 +1,5 @@
 """The hooks that act on evaluations: one stops a run that no longer improves, one keeps its best model."""
 
-from abreast.checkpoints.manifest import DamagedCheckpointError
 from abreast.parallel.update import StepResult
 from abreast.training.evaluation import prefixed
 from abreast.training.hook import Hook
@@ -33,12 +32,8 @@ class BestModel(Hook):
         loop, history = self.loop, self.loop.evaluation.history
         if not self.settings.load_best_model_at_end:
             return
-        best, start = history.best_step, loop.attempt.start
-        if best is not None and best != loop.step:
-            store = start.store if start and best <= start.step else loop.attempt.store
-            try:
-                loop.engine.state.load_weights(loop.checkpointing.checkpointer.io.fetch(store, best))
-            except DamagedCheckpointError as damage:
-                loop.notify(f"{damage} It was the best, so the last weights are saved instead.")
-                return
+        best = history.best_step
+        if best is not None and best != loop.step and (notice := loop.checkpointing.manager.load_best(best)):
+            loop.notify(notice)
+            return
         loop.evaluation.summary = {"best_step": best, **prefixed("eval", history.best_metrics)}

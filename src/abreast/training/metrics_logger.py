@@ -1,6 +1,5 @@
 """The hook that turns the steps' results into `metrics.jsonl` and progress. It never stalls the device."""
 
-import json
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -66,8 +65,6 @@ class MetricsLogger(Hook):
 
     def load_state_dict(self, sections: dict[str, Any]) -> None:
         self.totals, self._since_log = (Totals(**sections["meter"][name]) for name in ("totals", "since_log"))
-        if "metrics" in sections and self.loop.ranks.rank == 0:  # format 1
-            self.history = [json.loads(line) for line in sections["metrics"]]
 
     @contextmanager
     def paused(self) -> Iterator[None]:
