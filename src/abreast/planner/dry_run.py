@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from abreast.cluster.devices import DTYPES, autocast
+from abreast.cluster.devices import autocast
 from abreast.compat.torch import backward_under_modes
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.base import FastPaths, Setup
@@ -82,7 +82,7 @@ def trace(setup: Setup, paths: FastPaths, example: Example) -> Timeline:
     task, fake_mode = setup.task.using(paths), HybridFakeMode()
     marked = MarkedBatch.of(setup, paths, example)
     accumulator = GradientAccumulator(lambda weight: None, keeps_casts=setup.keeps_casts)
-    _make_fake(model, fake_mode, DTYPES[setup.precision] if sharded else None)
+    _make_fake(model, fake_mode, setup.gathered_dtype)
     if setup.layout.activation_checkpointing:
         checkpoint_activations(model)
 
@@ -100,11 +100,14 @@ def trace(setup: Setup, paths: FastPaths, example: Example) -> Timeline:
         indices = [_gradient_event_indices(block, recorder) for block in separable_blocks(model)]
         stack.enter_context(recorder)
         with autocast(torch.device("cpu"), setup.precision), accumulator.computing_loss():
-            loss, _ = task.training_loss(model, marked.batch)
+            loss, _ = task.training_loss(model, marked.moved())
+        for weight in fake_mode.real_weights:  # such as a loss's own, which would keep a fake gradient
+            stack.callback(weight.requires_grad_(False).requires_grad_)
         backward_under_modes(loss)
 
     events, rows = list(recorder.events), marked.rows[-1]
-    classes, targets = max(task.vocabulary.size, 1), task.size(example).targets
+    classes = max(task.vocabulary.size, 1) if ChunkedLoss in paths else 1
+    targets = task.size(example).targets
     fixed, logits, growth = np.zeros(len(events)), np.zeros(len(events)), np.zeros((*LOAD_SHAPE, len(events)))
     for index, (size, (in_head, shape)) in enumerate(events):
         if in_head and size % rows == 0 and abs(size) >= classes * rows * targets:
@@ -134,13 +137,17 @@ def _gradient_event_indices(block: nn.Module, recorder: AllocationRecorder) -> l
 
 def rough_timeline(model: nn.Module, tokens: int, checkpointing: bool) -> Timeline:
     """Estimate for a model that cannot be traced, as if each matrix kept its input and output twice."""
-    widths = [
-        sum(sum(w.shape[-2:]) for w in block.parameters() if w.ndim > 1) for block in separable_blocks(model)
-    ]
+    shapes = [[unpacked_shape(weight) for weight in block.parameters()] for block in separable_blocks(model)]
+    widths = [sum(sum(shape[-2:]) for shape in block if len(shape) > 1) for block in shapes]
     kept = max(widths, default=0) + sum(widths) / 20 if checkpointing else sum(widths)
-    logits = max(max(weight.shape, default=0) for weight in model.parameters())
+    logits = max(max(unpacked_shape(weight), default=0) for weight in model.parameters())
     growth = 8.0 * tokens * (kept + logits) * ONE_EXAMPLE[..., None]
     return Timeline(np.zeros(1), growth, np.zeros(1), ONE_EXAMPLE)
+
+
+def unpacked_shape(weight: torch.Tensor) -> torch.Size:
+    """Return a weight's shape, which for a 4-bit one is not that of its bytes."""
+    return torch.Size((getattr(weight, "quant_state", None) or weight).shape)
 
 
 def _make_fake(model: nn.Module, fake_mode: HybridFakeMode, dtype: torch.dtype | None) -> None:

@@ -22,6 +22,8 @@ class HybridFakeMode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.real_weights: set[torch.Tensor] = set()
+        """The trainable tensors from outside the faked model that the pass has used."""
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         with self._fake_mode:
@@ -29,7 +31,10 @@ class HybridFakeMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if FakeTensor in types or any(isinstance(tensor, FakeTensor) for tensor in _tensors((args, kwargs))):
+        tensors = _tensors((args, kwargs))
+        real = [tensor for tensor in tensors if not isinstance(tensor, FakeTensor)]
+        self.real_weights.update(tensor for tensor in real if tensor.requires_grad and tensor.is_leaf)
+        if len(real) < len(tensors):
             if func in _VALUE_READS and not compat.has_known_value(args[0]):
                 # Answer as a healthy model would to a check such as "is any value NaN?".
                 return False if args[0].dtype == torch.bool or len(args) > 1 else 1

@@ -43,6 +43,7 @@ class GpuKernelMode(TorchFunctionMode):
         self._kind, self._sequence_mark, self._deterministic = kind, sequence_mark, deterministic
         self._stand_ins: dict[Any, Callable[..., Any]] = {
             Tensor.is_cuda.__get__: lambda tensor: isinstance(tensor, FakeTensor),  # type: ignore[attr-defined]
+            Tensor.cuda: lambda tensor, *_, **__: _on_host(tensor),
             functional.scaled_dot_product_attention: self._chosen_attention,
             aten._flash_attention_forward: self._varlen_flash,
             aten._efficient_attention_forward: self._varlen_efficient,
@@ -53,7 +54,10 @@ class GpuKernelMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        changed = int(name.endswith("_"))  # an operation in place must not give the caller a stand-in
+        args = (*args[:changed], *map(_on_host, args[changed:]))
+        kwargs = {key: _on_host(value) for key, value in (kwargs or {}).items()}
         if stand_in := self._stand_ins.get(func):
             return stand_in(*args, **kwargs)
         if func is functional.dropout and kwargs["training"] and kwargs["p"]:
@@ -62,8 +66,8 @@ class GpuKernelMode(TorchFunctionMode):
             return kwargs["out"]
         if func is torch.mm and "out_dtype" in kwargs:
             return args[0].new_empty(len(args[0]), args[1].shape[1], dtype=kwargs["out_dtype"])
-        if getattr(func, "__name__", "") in _IN_FP32 and torch.is_autocast_enabled("cpu"):
-            return func(*map(_to_fp32, args), **{name: _to_fp32(value) for name, value in kwargs.items()})
+        if name in _IN_FP32 and torch.is_autocast_enabled("cpu"):
+            return func(*map(_to_fp32, args), **{key: _to_fp32(value) for key, value in kwargs.items()})
         return func(*args, **kwargs)
 
     def _varlen_flash(self, *args: Any, **_: Any) -> list[Tensor]:
@@ -117,6 +121,14 @@ class GpuKernelMode(TorchFunctionMode):
             return aten._scaled_dot_product_attention_math(
                 *inputs, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
             )[0]
+
+
+def _on_host(value: Any) -> Any:
+    """Bring into the trace what a user's loss has on the real GPU, such as class weights or a teacher."""
+    if isinstance(value, str | torch.device) and str(value).startswith("cuda"):
+        return "cpu"
+    is_real = isinstance(value, Tensor) and not isinstance(value, FakeTensor)
+    return value.detach().cpu() if is_real and value.is_cuda else value
 
 
 def _to_fp32(value: Any) -> Any:

@@ -6,13 +6,17 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from abreast.cluster.devices import DeviceKind, count_devices, free_gpu_bytes, gpu_identities
+from torch import nn
+
+from abreast.cluster.devices import DeviceKind, count_devices, free_gpu_bytes, gpu_identities, room_for
 from abreast.cluster.drivers import gpu_conditions
 from abreast.cluster.hazards import gpu_warnings
 from abreast.cluster.host import free_disk_bytes, free_host_bytes
 from abreast.cluster.placement import Placement
+from abreast.cluster.ranks import Ranks
 from abreast.errors import UsageError, did_you_mean
 from abreast.options import Settings
+from abreast.planner.workload import beside_weights
 
 GIB = 2**30
 # These cards are in no instance type. Each has its memory in GiB, and whether it supports bf16.
@@ -95,6 +99,33 @@ def find_hardware(settings: Settings, name: str | None = None, *, held_bytes: in
         devices_per_node=settings.devices or hardware.devices_per_node,
         capacity_bytes=min(hardware.capacity_bytes, settings.memory_limit or hardware.capacity_bytes),
         nodes=settings.nodes,
+    )
+
+
+def process_bytes(kind: DeviceKind) -> int:
+    """Return the host memory that Python, torch and transformers take by themselves."""
+    return int((2 if kind.is_gpu else 0.45) * GIB)
+
+
+def job_hardware(model: nn.Module, settings: Settings, ranks: Ranks) -> Hardware:
+    """Return the least room that any rank has, with what `model` takes now. Every rank calls this."""
+    beside = beside_weights(model)
+    on_host = sum(tensor.nbytes for tensor in (*model.parameters(), *beside) if tensor.is_cpu)
+    room = host = free_host_bytes() // ranks.local_size + process_bytes(ranks.kind) + on_host
+    if ranks.kind.is_gpu:
+        room = room_for(model, ranks.device, None)
+        room += sum(tensor.nbytes for tensor in beside if tensor.device == ranks.device)
+    own = min(room, settings.memory_limit or room), host, ranks.local_size
+    rooms, hosts, local_sizes = zip(*ranks.gather(own), strict=True)
+    per_node = ranks.local_size if len(set(local_sizes)) == 1 else ranks.size
+    return Hardware(
+        "this job",
+        ranks.kind,
+        per_node,
+        min(rooms),
+        has_nvlink=_has_nvlink(ranks.kind.name),
+        host_bytes=per_node * min(hosts),
+        nodes=ranks.size // per_node,
     )
 
 

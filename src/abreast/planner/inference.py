@@ -9,11 +9,9 @@ from abreast.parallel.layout import Layout
 from abreast.planner.choice import allowed_strategies
 from abreast.planner.hardware import Hardware
 from abreast.planner.plan import gib
-from abreast.planner.untraced import UntracedEstimator
+from abreast.planner.untraced import SHARE_FOR_STATE, UntracedEstimator
 from abreast.planner.workload import NF4_BYTES, Weights
 
-_SHARE_FOR_WEIGHTS = 0.7
-"""The rest of a device's memory is left to activations and the runtime."""
 _BLOCKS_GATHERED = 2
 _LEAST_STATES = 6
 """The hidden states that a layer holds at once for each token, at the least."""
@@ -32,18 +30,18 @@ def inference_layout(
 
     `model` may have no weights. `longest` is the tokens of the longest sequence that it will get.
     """
-    weights, size = Weights.of(model), float(sum(weight.nbytes for weight in model.parameters()))
-    each = size / weights.everything.total
+    weights = Weights.of(model)
+    size, each = float(weights.nbytes), weights.nbytes / max(1, weights.everything.total)
     if settings.load_in_4bit:
         size -= (each - NF4_BYTES) * weights.quantizable
     gathered = each * (weights.outside_blocks.total + _BLOCKS_GATHERED * weights.largest_block.total)
     shards = 0 if settings.cpu_offload and hardware.kind.is_gpu else size / hardware.devices
-    estimator = _InferenceEstimator(hardware, weights, int(size))
+    estimator = _InferenceEstimator(hardware, weights)
     needs: dict[StrategyName, float] = {}
     for allowed in allowed_strategies(settings, estimator):
         needs |= {"fsdp": shards + gathered} if allowed == "fsdp" else {"ddp": size}
     capacity = hardware.capacity_bytes
-    roomy = (name for name, needed in needs.items() if needed <= _SHARE_FOR_WEIGHTS * capacity)
+    roomy = (name for name, needed in needs.items() if needed <= SHARE_FOR_STATE * capacity)
     strategy = next(roomy, min(needs, key=needs.__getitem__))
     taken = f"take {gib(needs[strategy])} of each device's {gib(capacity)}"
     if needs[strategy] > capacity:
@@ -52,7 +50,8 @@ def inference_layout(
             "Use more devices with strategy auto, or cpu_offload."
         )
     sharing = settings.context_parallel or 1
-    _require_room_for_row(model, longest, sharing * (capacity - needs[strategy]))
+    if longest:
+        _require_room_for_row(model, longest, sharing * (capacity - needs[strategy]))
     budget = settings.micro_batch_tokens or next(estimator.budgets(strategy, sharing))
     spread = "sharded weights" if strategy == "fsdp" else "whole weights"
     shared = f"; {sharing} devices share the tokens of each row" if sharing > 1 else ""

@@ -41,6 +41,8 @@ class LengthSample:
     longest: Any
     """An example that stands for those of which the store does not tell, or None if it has them all."""
     has_decoder: bool
+    others: Sequence[Any] = ()
+    """A sample of the other examples, where there is no store."""
     max_length: int | None = None
     _loads: dict[Any, np.ndarray] = field(default_factory=dict)
 
@@ -50,7 +52,7 @@ class LengthSample:
     @functools.cached_property
     def _examples(self) -> list[np.ndarray]:
         """Each example's [sequences, sides] lengths. The first example is the longest."""
-        examples = [] if self.longest is None else [self.longest]
+        examples = [] if self.longest is None else [self.longest, *self.others]
         if self.store is not None:
             spread = np.linspace(0, len(self.store) - 1, _SAMPLED_EXAMPLES).astype(int).tolist()
             indices = dict.fromkeys([int(self.store.lengths("input_ids").argmax()), *spread])

@@ -3,19 +3,23 @@
 Each count in the batch is a prime of its own that divides nothing else, so one pass serves every budget.
 """
 
+import copy
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from abreast.fast_paths.attention_grid import GridPacking, grid_width
 from abreast.fast_paths.base import FastPaths, Setup
+from abreast.fast_paths.padded_batches import PaddedBatches
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.fast_paths.sequence_bounds import SequenceBounds
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.parallel.context import RowShare
+from abreast.parallel.splitting import ExampleSize
 from abreast.planner.gpu_kernels import TILES, rounded_up
 from abreast.planner.loads import GRID_SLOTS, LOAD_SHAPE, PADDED_TOKENS, SEQUENCES, TOKENS
 from abreast.tasks.examples import Example
@@ -51,11 +55,12 @@ class MarkedBatch:
             lengths |= {grid_width(length + more) for length in lengths for more in (0, grid_width(1))}
             numbers |= {rounded_up(length, tile) for length in lengths for tile in (1, 8, *TILES)}
         primes = (n for n in _primes() if all(number % n for number in numbers if number))
-        rows = [next(primes)]
-        batch = task.collate([example] * rows[0])
+        rows = [1 if is_whole_batch(task, size) else next(primes)]
+        batch = copy.deepcopy(task.collate([example] * rows[0]))  # it may be the user's own, and gets changed
         inputs = getattr(batch, "inputs", batch)
-        if isinstance(inputs, Mapping) and getattr(mask := inputs.get("attention_mask"), "ndim", 0) == 2:
-            mask[0, -1] = 0  # type: ignore[index]  # a mask with no padding would be skipped
+        for name, mask in _named_tensors(batch):
+            if name == "attention_mask" and mask.ndim == 2:
+                mask[0, -1] = 0  # a mask with no padding would be skipped
         if sharing > 1:
             whole = SequenceBounds.of([sharing * length for length in batch.inputs["bounds"].lengths])
             batch.inputs["bounds"] = whole._replace(share=RowShare(0, sharing))
@@ -90,6 +95,11 @@ class MarkedBatch:
         per_sequence = SEQUENCES if unpadded.has_flash else PADDED_TOKENS
         return cls(batch, rows, load, example_load, mark, per_sequence, grid_rows)
 
+    def moved(self) -> Any:
+        """Return the batch with its images or other floats allocated anew, as the move to a device does."""
+        tensors = (tensor for _, tensor in _named_tensors(self.batch))
+        return copy.deepcopy(self.batch, {id(t): t.clone() if t.is_floating_point() else t for t in tensors})
+
     def cause(self, size: int, shape: Sequence[int]) -> tuple[int, int] | None:
         """Return the quantity and the side with which a tensor of `size` bytes grows, if it does."""
         if self.grid_rows and size % self.grid_rows == 0:
@@ -103,6 +113,18 @@ class MarkedBatch:
             self.per_sequence if self.sequence_mark > 1 and size % self.sequence_mark == 0 else TOKENS,
             side,
         )
+
+
+def is_whole_batch(task: Any, size: ExampleSize) -> bool:
+    """Whether an example is a batch of the user's, which cannot be collated with others."""
+    return size.alone and PaddedBatches not in task.allowed_fast_paths
+
+
+def _named_tensors(nest: Any, name: Any = None) -> list[tuple[Any, torch.Tensor]]:
+    if isinstance(nest, Mapping | list | tuple):
+        parts = nest.items() if isinstance(nest, Mapping) else enumerate(nest)
+        return [each for key, part in parts for each in _named_tensors(part, key)]
+    return [(name, nest)] if isinstance(nest, torch.Tensor) else []
 
 
 def _primes() -> Iterator[int]:

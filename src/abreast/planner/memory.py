@@ -8,13 +8,10 @@ from abreast.checkpoints.io import FILE_BYTES
 from abreast.cluster.devices import DTYPES
 from abreast.options import Precision, Settings, StrategyName
 from abreast.parallel.layout import Layout
-from abreast.planner.hardware import GIB, Hardware
+from abreast.planner.hardware import GIB, Hardware, process_bytes
 from abreast.planner.workload import NF4_BYTES, Weights, Workload
 from abreast.tasks.generation import GeneratingTask
 
-_CPU_PROCESS_BYTES = 0.45 * GIB
-"""The memory that Python, torch and transformers take by themselves."""
-_GPU_PROCESS_HOST_BYTES = 2 * GIB
 _QUANTIZING_BYTES = 16
 """The temporaries for each weight of the matrix that a CPU is quantizing."""
 _CPU_HEAP_SLACK = 0.2
@@ -39,7 +36,8 @@ def state_bytes(
     with_state = trained / shards
     if layout.strategy == "zero1":  # whole parameters go to the ranks
         with_state = max(trained / devices, weights.largest_trained)
-    return weight_bytes / shards, 4 * trained / shards, 4 * with_state * optimizer_copies
+    size = weights.trained_itemsize
+    return weight_bytes / shards, size * trained / shards, size * with_state * optimizer_copies
 
 
 def pinned_growth(shapes: Sequence[Sequence[int]], shards: int) -> float:
@@ -88,6 +86,10 @@ class Estimator:
     def weights(self) -> Weights:
         return self.workload.weights
 
+    @property
+    def _largest_trained_bytes(self) -> float:
+        return self.weights.trained_itemsize * self.weights.largest_trained
+
     def tokens_per_group(self, sharing: int) -> float:
         return self.examples_per_group(sharing) * self.workload.mean_tokens
 
@@ -100,9 +102,9 @@ class Estimator:
 
     def budgets(self, strategy: StrategyName, sharing: int = 1) -> Iterator[int]:
         """Yield the token budgets worth trying, from an ample one down to the longest example alone."""
-        width, stacks = self.workload.width, 2 if self.workload.task.config.is_encoder_decoder else 1
+        width, stacks = self.workload.width, 2 if self.workload.lengths.has_decoder else 1
         ample = self.hardware.kind.ample_micro_batch_tokens * stacks * sharing
-        budget = min(ample, self.examples_per_group(sharing) * width)
+        budget = min(ample, self.examples_per_group(sharing) * width, self.workload.most_tokens or ample)
         while budget > width:
             yield budget
             budget = max(width, int(budget / math.sqrt(2)))
@@ -131,7 +133,7 @@ class Estimator:
         """Estimate the peak memory. Without `traced`, this skips the dry run and gives a lower bound."""
         weights, gradients, optimizer = self._states(layout)
         passing = self._working_bytes(layout) if traced else 0
-        scratch = 4 * self.workload.weights.largest_trained * self.workload.optimizer_scratch
+        scratch = self._largest_trained_bytes * self.workload.optimizer_scratch
         working = max(passing, scratch, self._generation_bytes(layout))
         working += _GRAPH_POOL * passing * layout.graph_pool
         if layout.whole_gradients:  # a shard is made only when the whole gradient is reduced and freed
@@ -144,10 +146,10 @@ class Estimator:
             held = weights + gradients + optimizer
             if layout.strategy == "fsdp":  # a CPU rank is its own host, and rank 0 loads and saves the whole
                 working = max(working, self.workload.weight_bytes(self.precision) + weights - held)
-            settings = self.workload.model_spec.settings
+            settings = self.workload.settings
             slack = 0 if should_trim_heap(settings, layout) else _CPU_HEAP_SLACK * passing
             writing = 0 if settings.save_strategy == "no" else self._file_buffers(layout)
-            overhead = _CPU_PROCESS_BYTES + max(slack, writing - working)
+            overhead = process_bytes(self.hardware.kind) + max(slack, writing - working)
             overhead += _CPU_HEADROOM * (held + working + overhead)
         return Memory(*map(int, (weights, gradients, optimizer, working, overhead)))
 
@@ -190,7 +192,7 @@ class Estimator:
         return max(peak, gathering, reducing)
 
     def _generation_bytes(self, layout: Layout) -> float:
-        settings, task = self.workload.model_spec.settings, self.workload.task
+        settings, task = self.workload.settings, self.workload.task
         generates = settings.predict_with_generate or settings.test_file
         if not (generates and isinstance(task, GeneratingTask) and task.name in ("seq2seq", "causal-lm")):
             return 0
@@ -215,16 +217,22 @@ class Estimator:
             )
         whole = workload.weight_bytes(self.precision)
         # Weights that need no cast stay in their memory-mapped file on the way to the device.
-        spec = workload.model_spec
-        is_mapped = spec.settings.model and workload.task.config.dtype == spec.weight_dtype(self.precision)
+        dtype = workload.frozen_dtype
+        is_mapped = not dtype or (
+            workload.settings.model and workload.task.config.dtype == dtype(self.precision)
+        )
         loaders = 1 if layout.strategy == "fsdp" else hardware.devices_per_node
         loading: float = 0 if is_mapped or workload.in_4bit else loaders * whole
-        if workload.in_4bit and layout.strategy == "fsdp":  # no device has room, so the host quantizes
+        if (
+            dtype and workload.in_4bit and layout.strategy == "fsdp"
+        ):  # no device has room, so the host quantizes
             largest = max(math.prod(shape) for shape, _ in workload.weights.shapes)
             loading = whole + _QUANTIZING_BYTES * largest
-        saving = 4 * workload.weights.everything.trained + workload.merge_bytes
+        saving = workload.weights.trained_bytes + workload.merge_bytes
         offloaded = hardware.devices_per_node * self._offloaded_bytes(layout) if layout.cpu_offload else 0
-        return int(hardware.devices_per_node * _GPU_PROCESS_HOST_BYTES + max(loading, saving) + offloaded)
+        return int(
+            hardware.devices_per_node * process_bytes(hardware.kind) + max(loading, saving) + offloaded
+        )
 
     def _offloaded_bytes(self, layout: Layout) -> float:
         """Return one rank's offloaded bytes. Weights and gradients are pinned; optimizer state is not."""
@@ -237,11 +245,11 @@ class Estimator:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return int(4 * self.workload.weights.everything.trained * (1 + self.workload.optimizer_copies))
+        return int(self.weights.trained_bytes * (1 + self.workload.optimizer_copies))
 
     def _file_buffers(self, layout: Layout) -> float:
         """Return the bytes that writing a checkpoint takes. safetensors holds each file twice."""
-        largest = 4 * self.workload.weights.largest_trained / layout.shards(self.hardware.devices)
+        largest = self._largest_trained_bytes / layout.shards(self.hardware.devices)
         return 2 * min(max(FILE_BYTES, largest), self.checkpoint_bytes / self.hardware.devices)
 
     def background_save_bytes(self, layout: Layout) -> int:

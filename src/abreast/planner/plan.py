@@ -77,9 +77,9 @@ def make_plan(
     *,
     saves_midway: bool,
 ) -> Plan:
-    config = workload.task.config
+    model_type, dtype = (getattr(workload.task.config, name, "") for name in ("model_type", "dtype"))
     precision, why_precision, warnings = choose_precision(
-        settings.precision, hardware.kind, config.model_type, config.dtype == DTYPES["bf16"]
+        settings.precision, hardware.kind, model_type, dtype == DTYPES["bf16"]
     )
     estimator = Estimator(workload, hardware, precision, batch_size)
     layout, fits = choose_layout(settings, estimator)
@@ -91,7 +91,13 @@ def make_plan(
         host_bytes += hardware.devices_per_node * copy
         memory = memory if hardware.kind.is_gpu else replace(memory, overhead=memory.overhead + copy)
     shortfall, suggestions = None, []
-    if not fits:
+    state = memory.weights + memory.gradients + memory.optimizer * ("optimizer" not in workload.guesses)
+    if not fits and workload.is_loaded and workload.guesses and state <= hardware.capacity_bytes:
+        warnings.append(
+            f"Memory may not suffice: by a guess, each device needs {gib(memory.total)} and has "
+            f"{gib(hardware.capacity_bytes)}. The run starts with the layout that needs least."
+        )
+    elif not fits:
         needed, had, where = memory.total, hardware.capacity_bytes, "each device"
         if needed <= had:
             needed, had, where = host_bytes, hardware.host_bytes or 0, "the host"
@@ -118,19 +124,19 @@ def make_plan(
         {"precision": why_precision, **_reasons(settings, estimator, layout, fits)},
         shortfall,
         suggestions,
-        warnings + workload.warnings,
+        [*warnings, *workload.guesses.values()],
         workload.mean_tokens,
     )
 
 
 def _beyond_trained_positions(workload: Workload) -> list[str]:
     """RoPE takes any length, so such examples are not cut, but the model has not learned their distances."""
+    if workload.task.name != "causal-lm" or not workload.settings.model:
+        return []
     config = workload.task.config.get_text_config()
     rope, positions = getattr(config, "rope_parameters", None), getattr(config, "max_position_embeddings", 0)
     is_unscaled = rope and rope.get("rope_type") == "default"
-    if workload.task.name != "causal-lm" or not workload.model_spec.settings.model or not is_unscaled:
-        return []
-    if not 0 < positions < workload.width:
+    if not is_unscaled or not 0 < positions < workload.width:
         return []
     return [
         f"Examples have up to {workload.width:,} tokens, and the model was made for {positions:,} positions. "
@@ -141,7 +147,7 @@ def _beyond_trained_positions(workload: Workload) -> list[str]:
 
 def _check_disk(settings: Settings, estimator: Estimator, free: int) -> tuple[str | None, list[str]]:
     """Return the shortfall and its remedies if the disk cannot hold the model and one checkpoint."""
-    model = 4 * estimator.workload.weights.everything.trained
+    model = estimator.weights.trained_bytes
     saves_here = settings.save_strategy != "no" and not settings.checkpoint_uri
     needed = model + estimator.checkpoint_bytes if saves_here else model
     if needed <= free:

@@ -25,16 +25,21 @@ def remedies(settings: Settings, estimator: Estimator, smallest: Layout) -> Iter
     hardware, workload = estimator.hardware, estimator.workload
     capacity = hardware.capacity_bytes
     if workload.merge_bytes:
-        unmerged = replace(workload.model_spec, settings=settings.model_copy(update={"merge_lora": False}))
-        if fastest_fitting(settings, replace(estimator, workload=replace(workload, model_spec=unmerged))):
+        unmerged = replace(workload, settings=settings.model_copy(update={"merge_lora": False}))
+        if fastest_fitting(settings, replace(estimator, workload=unmerged)):
             yield (
                 f"leaving out merge_lora, which takes {workload.merge_bytes / GIB:.0f} GiB of host memory; "
                 "`abreast export --merge_lora` merges later, on a larger machine"
             )
-    free = settings.model_copy(update=_AUTO_LAYOUT)
-    held = [name for name, value in _AUTO_LAYOUT.items() if getattr(settings, name) != value]
+    # A loaded model is a Trainer script's, which has arguments in place of flags, and cannot share rows.
+    in_script = workload.is_loaded
+    auto = _AUTO_LAYOUT | ({"context_parallel": settings.context_parallel} if in_script else {})
+    free = settings.model_copy(update=auto)
+    held = [name for name, value in auto.items() if getattr(settings, name) != value]
     if held and (layout := fastest_fitting(free, estimator)):
-        yield f"leaving {' and '.join(held)} to the plan, which would use {_named(layout)}"
+        divides = in_script and settings.strategy == "ddp" != layout.strategy
+        caveat = "; that takes AdamW or SGD, not built ahead, and unquantized weights" * divides
+        yield f"leaving {' and '.join(held)} to the plan, which would use {_named(layout)}{caveat}"
         return
 
     per_device = settings.batch_size_per_device
@@ -54,22 +59,31 @@ def remedies(settings: Settings, estimator: Estimator, smallest: Layout) -> Iter
                 yield f"{nodes} such machines (--nodes {nodes}), with {_named(layout)}"
                 break
 
-    if settings.model and not workload.in_4bit:
-        adapted = workload.with_lora()
-        lora = "" if settings.lora_r else "--lora_r 16 "
-        if lora and fastest_fitting(free, replace(estimator, workload=adapted)):
-            yield "training a LoRA adapter: --lora_r 16"
+    if (workload.task.config if in_script else settings.model) and not workload.in_4bit:
+        adapted, counts = workload.with_lora(), workload.weights.everything
+        has_adapter = counts.trained < counts.frozen if in_script else settings.lora_r
+        lora, in_4bit = "--lora_r 16", "--load_in_4bit"
+        if in_script:
+            lora, in_4bit = "peft's get_peft_model", "BitsAndBytesConfig(load_in_4bit=True)"
+        if not has_adapter and fastest_fitting(free, replace(estimator, workload=adapted)):
+            yield f"training a LoRA adapter: {lora}"
         if fastest_fitting(free, replace(estimator, workload=replace(adapted, in_4bit=True))):
-            yield f"a LoRA adapter on 4-bit weights: {lora}--load_in_4bit"
+            both = in_4bit if has_adapter else (" and " if in_script else " ").join([lora, in_4bit])
+            yield f"a LoRA adapter on 4-bit weights: {both}"
 
     offloading = free.model_copy(update={"cpu_offload": True})
     can_offload = hardware.kind.is_gpu and not sharding_obstacle(offloading, estimator)
     if can_offload and (layout := fastest_fitting(offloading, estimator)):
         host = estimator.host_bytes(layout) / GIB
-        yield f"--cpu_offload, which is slow and takes {host:.0f} GiB of host memory"
+        option = "cpu_offload=True" if in_script else "--cpu_offload"
+        yield f"{option}, which is slow and takes {host:.0f} GiB of host memory"
 
     can_shorten = workload.task.longest(2, 1) is not None
-    if can_shorten and estimator.memory(smallest, traced=False).total < capacity:
+    has_room = estimator.memory(smallest, traced=False).total < capacity
+    if in_script and has_room and not can_shorten:
+        is_whole_batch = workload.task.size(workload.longest).alone
+        yield "a lower per_device_train_batch_size" if is_whole_batch else "smaller examples"
+    if can_shorten and has_room:
         lengths = {"max_length": len(workload.longest["input_ids"])}
         if workload.task.name == "seq2seq":
             lengths["max_target_length"] = len(workload.longest["labels"])
@@ -80,12 +94,13 @@ def remedies(settings: Settings, estimator: Estimator, smallest: Layout) -> Iter
             layout = replace(smallest, micro_batch_tokens=shortened.workload.width)
             if shortened.total_bytes(layout) <= capacity < estimator.total_bytes(smallest):
                 limits = " ".join(f"--{name} {shorter}" for name in lengths if lengths[name] > shorter)
-                yield f"shorter examples: {limits}"
+                yield f"examples cut to {shorter:,} tokens" if in_script else f"shorter examples: {limits}"
                 break
 
     if settings.memory_limit == capacity:
         enough = math.ceil(10 * estimator.memory(smallest).total / GIB) / 10
-        yield f"--memory_limit {enough}GiB, if the device has that much"
+        option = f'memory_limit="{enough}GiB"' if in_script else f"--memory_limit {enough}GiB"
+        yield f"{option}, if the device has that much"
 
 
 def _named(layout: Layout) -> str:

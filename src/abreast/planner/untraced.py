@@ -1,24 +1,21 @@
 """Estimates the memory of a user's own loop from the weights alone, since its data is not known ahead."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
-from abreast.cluster.devices import room_for
-from abreast.cluster.host import free_host_bytes
 from abreast.cluster.ranks import Ranks
 from abreast.errors import UsageError
 from abreast.options import Settings, StrategyName
 from abreast.parallel.layout import Layout
 from abreast.planner.choice import candidates, choose_layout
-from abreast.planner.hardware import Hardware
+from abreast.planner.hardware import Hardware, job_hardware
 from abreast.planner.memory import state_bytes
 from abreast.planner.plan import gib
-from abreast.planner.workload import Weights
+from abreast.planner.workload import ADAM_COPIES, Weights
 
-_ADAM_COPIES = 2
-_SHARE_FOR_STATE = 0.7
+SHARE_FOR_STATE = 0.7
 """The rest of a device's memory is left to activations and the runtime."""
 _SHARDED_TOKENS = 4096
 """Under `fsdp` a step that runs out of memory cannot be redone, so its budget starts low."""
@@ -28,7 +25,6 @@ _SHARDED_TOKENS = 4096
 class UntracedEstimator:
     hardware: Hardware
     weights: Weights
-    weight_bytes: int
 
     def tokens_per_group(self, sharing: int) -> float:
         return sharing
@@ -43,24 +39,21 @@ class UntracedEstimator:
         ample = self.hardware.kind.ample_micro_batch_tokens
         yield sharing * min(ample, _SHARDED_TOKENS) if strategy == "fsdp" else ample
 
-    def total_bytes(self, layout: Layout, optimizer_copies: float = _ADAM_COPIES) -> float:
+    def total_bytes(self, layout: Layout, optimizer_copies: float = ADAM_COPIES) -> float:
         if layout.cpu_offload and self.hardware.kind.is_gpu:
             return 0
         devices = self.hardware.devices
-        return sum(state_bytes(self.weights, self.weight_bytes, optimizer_copies, layout, devices))
+        return sum(state_bytes(self.weights, self.weights.nbytes, optimizer_copies, layout, devices))
 
     def fits(self, layout: Layout) -> bool:
-        return self.total_bytes(layout) <= _SHARE_FOR_STATE * self.hardware.capacity_bytes
+        return self.total_bytes(layout) <= SHARE_FOR_STATE * self.hardware.capacity_bytes
 
 
 def layout_from_weights(model: nn.Module, settings: Settings, ranks: Ranks) -> tuple[Layout, list[str]]:
     """Return the same layout on every rank, and what the user should know about it."""
-    is_gpu = ranks.kind.is_gpu
-    free = room_for(model, ranks.device, None) if is_gpu else free_host_bytes() // ranks.local_size
-    capacity = min(ranks.gather(min(free, settings.memory_limit or free)))
-    hardware = Hardware("this job", ranks.kind, ranks.size, capacity)
-    weight_bytes = sum(weight.nbytes for weight in model.parameters())
-    estimator = UntracedEstimator(hardware, Weights.of(model), weight_bytes)
+    # A sharded step that runs out of memory cannot be redone, so the shards go over all nodes.
+    hardware = replace(job_hardware(model, settings, ranks), devices_per_node=ranks.size, nodes=1)
+    estimator, capacity = UntracedEstimator(hardware, Weights.of(model)), hardware.capacity_bytes
     layout, fits = choose_layout(settings, estimator)
     fix = "Use more devices, strategy auto, or cpu_offload, or train fewer of the weights."
     if (least := estimator.total_bytes(layout, optimizer_copies=0)) > capacity:

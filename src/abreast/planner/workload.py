@@ -2,6 +2,9 @@
 
 import copy
 import functools
+import logging
+import os
+import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,19 +22,19 @@ from abreast.fast_paths.choose import expected_fast_paths
 from abreast.fast_paths.context_parallel import ContextParallel
 from abreast.fast_paths.packed_rows import PackedRows
 from abreast.fast_paths.unpadded import Unpadded
-from abreast.models.loading import ModelSpec, build_meta_model
 from abreast.models.lora import is_stock
-from abreast.options import Precision
+from abreast.options import Precision, Settings
 from abreast.parallel.blocks import separable_blocks
 from abreast.parallel.context import RowShare
 from abreast.parallel.layout import Layout
-from abreast.planner.dry_run import Timeline, rough_timeline, trace
+from abreast.planner.dry_run import Timeline, rough_timeline, trace, unpacked_shape
 from abreast.planner.fake_tensors import AllocationRecorder
 from abreast.planner.loads import LengthSample
 from abreast.tasks.base import Task
 from abreast.tasks.examples import Example
 from abreast.tasks.user_task import is_built_in
 
+ADAM_COPIES = 2
 _8BIT_BYTES = 1 + 4 / 256
 _LEAST_8BIT_SIZE = 4096
 NF4_BYTES = 0.5 + 4 / 64  # with a scale for every 64 weights
@@ -47,7 +50,7 @@ class ParameterCount:
 
     @classmethod
     def of(cls, weights: Iterable[nn.Parameter]) -> "ParameterCount":
-        counts = [(weight.numel(), weight.requires_grad) for weight in weights]
+        counts = [(unpacked_shape(weight).numel(), weight.requires_grad) for weight in weights]
         return cls(sum(n for n, trains in counts if trains), sum(n for n, trains in counts if not trains))
 
     @property
@@ -69,6 +72,10 @@ class Weights:
     shapes: tuple[tuple[torch.Size, bool], ...] = ()
     """The shape of each parameter, and whether it is trainable."""
     quantizable_in_a_block: int = 0
+    nbytes: int = 0
+    """The memory of the model as it is."""
+    trained_itemsize: float = 4
+    """The bytes of a trainable weight. Its gradient and the optimizer's state have its type."""
 
     @classmethod
     def of(cls, model: Any) -> "Weights":
@@ -78,22 +85,29 @@ class Weights:
         lora = {layer for name, layer in model.named_modules() if "lora_" in name}
         quantizable = [
             sum(
-                layer.weight.numel()
+                unpacked_shape(layer.weight).numel()
                 for layer in block.modules()
                 if isinstance(layer, nn.Linear | Conv1D) and layer not in lora
             )
             for block in blocks
         ]
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
         return cls(
             ParameterCount.of(model.parameters()),
             ParameterCount.of(weight for weight in model.parameters() if weight not in inside),
             max(block_counts, key=lambda count: count.total, default=ParameterCount()),
-            max(weight.numel() for weight in model.parameters() if weight.requires_grad),
+            max((weight.numel() for weight in trained), default=0),
             sum(quantizable),
             any(weight.ndim == 0 for weight in model.parameters()),
             tuple((weight.shape, weight.requires_grad) for weight in model.parameters()),
             max(quantizable, default=0),
+            sum(tensor.nbytes for tensor in (*model.parameters(), *beside_weights(model))),
+            sum(weight.nbytes for weight in trained) / max(1, ParameterCount.of(trained).total),
         )
+
+    @property
+    def trained_bytes(self) -> int:
+        return int(self.trained_itemsize * self.everything.trained)
 
     def with_lora(self) -> "Weights":
         """Return a rough estimate of these counts under LoRA."""
@@ -105,12 +119,25 @@ class Weights:
             outside_blocks=outside,
             largest_block=block,
             largest_trained=block.trained,
+            trained_itemsize=4,
         )
+
+
+def beside_weights(model: nn.Module) -> list[torch.Tensor]:
+    """Return the model's buffers, and the scales of its 4-bit weights."""
+    states = (getattr(weight, "quant_state", None) for weight in model.parameters())
+    return [*model.buffers(), *(state.absmax for state in states if state is not None)]
 
 
 @dataclass(frozen=True)
 class Workload:
-    model_spec: ModelSpec
+    model: nn.Module
+    """Only its shapes are read."""
+    build_model: Callable[[Precision], nn.Module]
+    """Makes a model on the meta device, for a trace to use up."""
+    frozen_dtype: Callable[[Precision], torch.dtype] | None
+    """The type in which frozen weights will be loaded, or None if `model` itself trains, as it is."""
+    settings: Settings
     task: Task
     longest: Example
     mean_tokens: float
@@ -121,38 +148,47 @@ class Workload:
     """The optimizer's temporary memory, in multiples of the weight that it is updating."""
     in_4bit: bool
     lengths: LengthSample
+    most_tokens: int | None = None
+    """A cap on the budget that the plan chooses for a micro-batch."""
     is_lora_estimate: bool = False
-    warnings: list[str] = field(default_factory=list)
+    guesses: dict[str, str] = field(default_factory=dict)
+    """A warning for each part that could not be measured."""
     _timelines: dict[Any, Timeline] = field(default_factory=dict)
     _context_obstacles: dict[Any, str | None] = field(default_factory=dict)
 
     @classmethod
     def of(
         cls,
-        model_spec: ModelSpec,
-        task: Task,
-        longest: Example,
-        mean_tokens: float,
+        model: nn.Module,
+        settings: Settings,
         optimizer: Callable[[nn.Module], torch.optim.Optimizer],
-        lengths: LengthSample,
+        **fields: Any,
     ) -> "Workload":
-        settings = model_spec.settings
-        if settings.attn_implementation != "eager":  # other kernels keep what SDPA keeps, and may need a GPU
-            settings = settings.model_copy(update={"attn_implementation": None})
-            model_spec = replace(model_spec, settings=settings)
+        """Count the weights and measure the optimizer. `fields` are the others."""
+        guesses = {}
         try:
-            model = build_meta_model(model_spec, "fp32")
-            weights = Weights.of(model)
-        except UsageError:
-            raise
-        except (ValueError, ImportError, AssertionError, RuntimeError) as error:
-            raise UsageError(f"The model cannot be built from its config: {error}") from error
-        if settings.optim == "adamw_8bit":  # not measured, as a plan needs neither a GPU nor bitsandbytes
-            copies, scratch = _copies_in_8bit(model), 0.0
-        else:
-            copies, scratch = _optimizer_needs(optimizer)
-        in_4bit = settings.load_in_4bit
-        return cls(model_spec, task, longest, mean_tokens, weights, copies, scratch, in_4bit, lengths)
+            copies, scratch = _optimizer_needs(model, settings, optimizer)
+        except Exception as error:  # a user's optimizer may need their own model, or a closure
+            copies, scratch = ADAM_COPIES, 0
+            guesses["optimizer"] = (
+                f"The optimizer cannot be tried alone ({_cause(error)}), so its state is taken to be Adam's."
+            )
+        is_packed = any(weight.dtype in (torch.uint8, torch.int8) for weight in model.parameters())
+        return cls(
+            model,
+            settings=settings,
+            weights=Weights.of(model),
+            optimizer_copies=copies,
+            optimizer_scratch=scratch,
+            in_4bit=settings.load_in_4bit or is_packed,
+            guesses=guesses,
+            **fields,
+        )
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether the run trains a model that its ranks hold already."""
+        return self.frozen_dtype is None
 
     @functools.cached_property
     def width(self) -> int:
@@ -162,17 +198,24 @@ class Workload:
 
     def weight_bytes(self, precision: Precision) -> int:
         group = self.weights.everything
+        if self.frozen_dtype:
+            each: float = (
+                DTYPES[precision] if self.is_lora_estimate else self.frozen_dtype(precision)
+            ).itemsize
+        elif self.is_lora_estimate:
+            each = self.weights.nbytes / group.frozen
+        else:
+            return self.weights.nbytes
         quantized = self.weights.quantizable if self.in_4bit else 0
-        frozen = DTYPES[precision] if self.is_lora_estimate else self.model_spec.weight_dtype(precision)
-        return int(4 * group.trained + frozen.itemsize * (group.frozen - quantized) + NF4_BYTES * quantized)
+        return int(4 * group.trained + each * (group.frozen - quantized) + NF4_BYTES * quantized)
 
     @property
     def merge_bytes(self) -> int:
         """The host memory of the fp32 copy into which `merge_lora` merges the adapter."""
-        return 4 * self.weights.everything.total if self.model_spec.settings.merge_lora else 0
+        return 4 * self.weights.everything.total if self.settings.merge_lora else 0
 
     def with_lora(self) -> "Workload":
-        if self.model_spec.settings.lora_r:
+        if self.settings.lora_r:
             return self
         return replace(self, weights=self.weights.with_lora(), is_lora_estimate=True)
 
@@ -191,7 +234,7 @@ class Workload:
     def context_obstacle(self, kind: DeviceKind, precision: Precision, sharing: int) -> str | None:
         """Say why so many devices cannot share a row, if that shows without weights."""
         if (key := (kind, precision, sharing)) not in self._context_obstacles:
-            model, layout = build_meta_model(self.model_spec, precision), Layout("fsdp", self.width)
+            model, layout = self.build_model(precision), Layout("fsdp", self.width)
             setup = setup_for(model, copy.copy(self.task), kind, precision, layout)
             path = ContextParallel(RowShare(0, sharing))
             self._context_obstacles[key] = path.obstacle(setup, expected_fast_paths(setup))
@@ -213,22 +256,36 @@ class Workload:
         example = self.shortened(max(width, 2)).longest if is_shared else self.longest
         # A model that fails on an unpadded row here will fail that trial too, and train padded.
         for ruled_out in ((), (Unpadded,)):
-            model = build_meta_model(self.model_spec, precision)
-            setup = setup_for(model, copy.copy(self.task), kind, precision, layout)
-            paths = expected_fast_paths(setup, ruled_out)
+            paths = FastPaths()
             try:
+                setup = setup_for(self.build_model(precision), copy.copy(self.task), kind, precision, layout)
+                paths = expected_fast_paths(setup, ruled_out)
                 with quiet_fake_tensors():
                     return trace(setup, paths, example)
             except UsageError:
                 raise
             except Exception as error:  # any model's own code may fail without data, and can still train
-                failure = type(error).__name__
+                cause = _cause(error)
             if is_shared or Unpadded not in paths:
                 break
-        self.warnings[:] = [
-            f"The model cannot run without data ({failure}), so its activations are a rough guess."
-        ]
-        return rough_timeline(model, width, layout.activation_checkpointing)
+        self.guesses["activations"] = (
+            f"The model cannot run without data ({cause}), so its activations are a rough guess."
+        )
+        return rough_timeline(self.model, width, layout.activation_checkpointing)
+
+
+def _cause(error: Exception) -> str:
+    """Log the error that is being handled, and say what it is and which code outside torch raised it."""
+    logging.getLogger(__name__).debug("The plan falls back on a guess.", exc_info=True)
+    frames = traceback.extract_tb(error.__traceback__)
+    of_torch = os.path.dirname(torch.__file__) + os.sep
+    frame = next(
+        each
+        for each in reversed(frames)
+        if not (each.filename.startswith(of_torch) or each.name.startswith("__torch_"))  # a mode's handler
+    )
+    message = str(error).strip().partition("\n")[0][:160].rstrip(".")
+    return f"{type(error).__name__} at {os.path.basename(frame.filename)}:{frame.lineno}: {message}"
 
 
 def _timeline_key(kind: DeviceKind, precision: Precision, layout: Layout) -> tuple[Any, ...]:
@@ -238,7 +295,7 @@ def _timeline_key(kind: DeviceKind, precision: Precision, layout: Layout) -> tup
 
 def setup_for(model: Any, task: Task, kind: DeviceKind, precision: Precision, layout: Layout) -> Setup:
     """Describe a run to the fast paths, and show the task its model. The planner and the workers both do."""
-    runs_user_code = bool(task.compute_loss) or not (is_stock(model) and is_built_in(task))
+    runs_user_code = not (is_stock(model) and is_built_in(task)) or bool(task.compute_loss)
     setup = Setup(model, kind, precision, layout, task, runs_user_code)
     task.prepare_model(setup)
     return setup
@@ -253,15 +310,21 @@ def _copies_in_8bit(model: nn.Module) -> float:
         weight.numel() * (4 if weight in embeddings or weight.numel() < _LEAST_8BIT_SIZE else _8BIT_BYTES)
         for weight in trained
     )
-    return 2 * moment_bytes / (4 * sum(weight.numel() for weight in trained))
+    return 2 * moment_bytes / sum(weight.nbytes for weight in trained)
 
 
-def _optimizer_needs(build: Callable[[nn.Module], torch.optim.Optimizer]) -> tuple[float, float]:
+def _optimizer_needs(
+    model: nn.Module, settings: Settings, build: Callable[[nn.Module], torch.optim.Optimizer]
+) -> tuple[float, float]:
     """Return `optimizer_copies` and `optimizer_scratch`, measured on one step of a small matrix."""
-    model = nn.ParameterList([torch.ones(512, 512)])
-    model[0].grad = torch.ones(512, 512)
-    optimizer = build(model)
+    if settings.optim == "adamw_8bit":  # not built, as a plan needs neither a GPU nor bitsandbytes
+        return _copies_in_8bit(model), 0
+    small = nn.ParameterList([torch.ones(512, 512)])
+    small[0].grad = torch.ones(512, 512)
+    optimizer: Any = build(small)
+    if bits := getattr(getattr(optimizer, "args", None), "optim_bits", None):  # bitsandbytes' need a GPU
+        return _copies_in_8bit(model) if bits == 8 else ADAM_COPIES, 0
     with AllocationRecorder() as recorder:
         optimizer.step()
-    held = np.cumsum([0, *(size for size, _ in recorder.events)]) / model[0].nbytes
+    held = np.cumsum([0, *(size for size, _ in recorder.events)]) / small[0].nbytes
     return float(held[-1]), float(held.max() - held[-1])

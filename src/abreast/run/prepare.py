@@ -1,9 +1,11 @@
 """Chooses the task, tokenises the data and makes the plan, so that mistakes show before a worker starts."""
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from warnings import catch_warnings
@@ -17,7 +19,7 @@ from abreast.data.streaming.stream import Stream
 from abreast.engine.step import checked_loss
 from abreast.errors import UsageError
 from abreast.models.embedder import MODULES, Embedder
-from abreast.models.loading import ModelSpec
+from abreast.models.loading import ModelSpec, build_meta_model
 from abreast.models.lora import require_lora_inputs
 from abreast.models.origin import Origin
 from abreast.models.source import load_config
@@ -222,14 +224,30 @@ def _workload(
     model_spec: ModelSpec, task: Task, stores: dict[Split, TokenStore], *, is_sample: bool
 ) -> Workload:
     """`is_sample` says that the training examples are the first of a stream, and later ones may be longer."""
-
-    def optimizer(model: Any) -> Any:
-        return build_optimizer(model_spec.settings, model, model.parameters())
+    settings = model_spec.settings
+    if settings.attn_implementation != "eager":  # other kernels keep what SDPA keeps, and may need a GPU
+        model_spec = replace(model_spec, settings=settings.model_copy(update={"attn_implementation": None}))
+    build_model = functools.partial(build_meta_model, model_spec)
+    try:
+        model = build_model("fp32")
+    except UsageError:
+        raise
+    except (ValueError, ImportError, AssertionError, RuntimeError) as error:
+        raise UsageError(f"The model cannot be built from its config: {error}") from error
 
     def workload(longest: Example, mean_tokens: float) -> Workload:
         unseen = longest if is_sample or not stores else None
-        lengths = LengthSample(stores.get("train"), unseen, task.config.is_encoder_decoder)
-        return Workload.of(model_spec, task, longest, mean_tokens, optimizer, lengths)
+        return Workload.of(
+            model,
+            settings,
+            lambda small: build_optimizer(settings, small, small.parameters()),
+            build_model=build_model,
+            frozen_dtype=model_spec.weight_dtype,
+            task=task,
+            longest=longest,
+            mean_tokens=mean_tokens,
+            lengths=LengthSample(stores.get("train"), unseen, task.config.is_encoder_decoder),
+        )
 
     vocabulary, has_several_sequences = task.vocabulary, task.name in ("dpo", "reward", "embedding")
     tokens, labels = vocabulary.block_length, vocabulary.usual_target_length
