@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import torch
 from torch import nn
@@ -12,13 +12,26 @@ from torch import nn
 from abreast.cluster.devices import DTYPES, DeviceKind
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.remaining_run import RemainingRun
-from abreast.options import Precision
+from abreast.options import Precision, Settings
 from abreast.parallel.layout import Layout
 
 if TYPE_CHECKING:
     from abreast.fast_paths.trial import Trial
 
 P = TypeVar("P", bound="FastPath")
+
+
+class FastPathOptions(NamedTuple):
+    """The settings that have a say in the choice of fast paths."""
+
+    compile: bool | Literal["auto"] = "auto"
+    cuda_graphs: bool | Literal["auto"] = "auto"
+    full_determinism: bool = False
+    load_in_4bit: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings) -> "FastPathOptions":
+        return cls(*(getattr(settings, name) for name in cls._fields))
 
 
 @dataclass(frozen=True)
@@ -35,6 +48,12 @@ class Setup:
     """Whether the model or the loss is the user's own, and so may do anything in a pass."""
     remaining: RemainingRun | None = None
     """Only the workers of a task know it."""
+
+    @property
+    def options(self) -> FastPathOptions:
+        """A user's own loop has no settings, and asks torch itself for determinism."""
+        options = self.task.fast_path_options if self.task else None
+        return options or FastPathOptions(full_determinism=torch.are_deterministic_algorithms_enabled())
 
     @property
     def compute_precision(self) -> Precision:

@@ -81,13 +81,13 @@ def verified_fast_paths(setup: Setup, ranks: Ranks) -> FastPaths:
 
 
 def _wish(path: FastPath, setup: Setup) -> bool | str:
-    return getattr(setup.task.settings, path.option) if path.option and setup.task else "auto"
+    return getattr(setup.options, path.option) if path.option else "auto"
 
 
 def _obstacle(path: FastPath, setup: Setup, earlier: FastPaths) -> str | None:
     if _wish(path, setup) is False:
         return f"{path.option} is false"
-    if path.option and _wish(path, setup) == "auto" and setup.task and setup.task.settings.full_determinism:
+    if path.option and _wish(path, setup) == "auto" and setup.task and setup.options.full_determinism:
         return "with full_determinism, no choice may depend on a timing"
     if path.needs_task and setup.task is None:
         return "the loop has its own collate and loss"

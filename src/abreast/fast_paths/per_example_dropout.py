@@ -42,12 +42,10 @@ class PerExampleDropout(FastPath):
     def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
         if not has_dropout(setup.model):
             return "the model has no dropout"
-        settings = setup.task.settings if setup.task else None
-        is_wanted = settings.full_determinism if settings else torch.are_deterministic_algorithms_enabled()
-        if setup.kind.is_gpu and not is_wanted:
+        if setup.kind.is_gpu and not setup.options.full_determinism:
             return f"without full_determinism, a GPU's fused kernels draw {_OTHERWISE}"
         for option in ("compile", "cuda_graphs"):
-            if getattr(settings, option, None) is True:
+            if getattr(setup.options, option) is True:
                 return f"with {option} true, dropout uses {_OTHERWISE}"
         return None
 

@@ -1,21 +1,21 @@
 """`abreast.Task`: the mathematics of a kind of training. The loop never asks which task it has."""
 
-import copy
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from abreast.data import Table
 from abreast.errors import UsageError
-from abreast.fast_paths.base import FastPath, FastPaths, Setup
+from abreast.fast_paths.base import FastPathOptions
 from abreast.options import Settings
 from abreast.options.settings import DataOptions
 from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.encoding import encode_rows
 from abreast.tasks.examples import Example, Examples
+from abreast.tasks.objective import Objective
 from abreast.tasks.text.rows import EncodingLog, Fields
 from abreast.tasks.text.vocabulary import Vocabulary
 
@@ -30,7 +30,7 @@ class Evaluation(NamedTuple):
     """`predictions` and `label_ids` for `compute_metrics`. By default, the predictions and the labels."""
 
 
-class Task(ABC):
+class Task(Objective):
     """Subclass this, and give the class as `task`. `docs/own-task.md` has an example.
 
     A task defines `auto_class`, `encode`, `collate` and `loss`. With `predict`, `score` and `metrics` it is
@@ -51,22 +51,12 @@ class Task(ABC):
     """peft's `task_type`, for a LoRA adapter."""
     learning_rates: ClassVar[tuple[float, float] | None] = None
     """The default `learning_rate` of a whole model and of an adapter, where the usual one does not suit."""
-    allowed_fast_paths: ClassVar[tuple[type[FastPath], ...]] = ()
-    """Those of the paths that change batches or the loss, which `collate` and `loss` know how to follow."""
-    statistics: ClassVar[tuple[str, ...]] = ()
-    """Figures to log as means. `training_loss` then gives a tensor of its count and their sums."""
-    step_loss: Any = None
-    """For a loss that couples the examples of a step: see `engine/gradient_cache.py`."""
-    name: ClassVar[str]
-    fast_paths = FastPaths()
     compute_loss: Any = None
     """The user's function, which takes the place of `loss`."""
 
-    def __init_subclass__(cls) -> None:
-        cls.name = vars(cls).get("name", cls.__name__)
-
     def __init__(self, settings: Settings, config: Any, vocabulary: Vocabulary) -> None:
         self.settings, self.config, self.vocabulary = settings, config, vocabulary
+        self.fast_path_options = FastPathOptions.of(settings)
         self.configure()
 
     @property
@@ -80,10 +70,6 @@ class Task(ABC):
     def encode(self, row: dict[str, Any]) -> Mapping[str, Any] | None:
         """Turn a row into numbers and lists of numbers, by name. Return None to skip the row."""
         raise UsageError(f"The task {self.name} must define encode(self, row).")
-
-    @abstractmethod
-    def collate(self, examples: list[Example]) -> Any:
-        """Make a batch of examples. Its tensors are then moved to the device."""
 
     @abstractmethod
     def loss(self, model: Any, batch: Any) -> tuple[torch.Tensor, Any]:
@@ -115,9 +101,6 @@ class Task(ABC):
     def load_metadata(self, metadata: dict[str, Any] | None) -> None:  # noqa: B027
         """Take in what `encode_table` put in `log.metadata` for the training data. None means no data."""
 
-    def prepare_model(self, setup: Setup) -> None:  # noqa: B027
-        """Look at `setup.model` once it is built. It may be on the meta device."""
-
     def size(self, example: Example) -> ExampleSize:
         """Say how much memory and work an example takes. By default, its sequences of `input_ids` count."""
         tokens = sum(len(ids) for name, ids in example.items() if name.endswith("input_ids"))
@@ -127,10 +110,6 @@ class Task(ABC):
                 "NAME_input_ids, and skip empty rows by returning None from encode."
             )
         return ExampleSize(tokens, targets=tokens)
-
-    def longest(self, tokens: int, labels: int) -> Example | None:
-        """Make up the most demanding example of this length, for the plan to try a shorter max_length."""
-        return None
 
     def annotate(self, engine: Any, examples: Examples, needed: Sequence[int], file: Path) -> Examples:
         """Add to the `needed` examples what the untrained model says of them. `file` is for keeping it.
@@ -142,12 +121,6 @@ class Task(ABC):
     def files_to_save(self) -> Mapping[str, str]:
         """Return the names and texts of files that belong beside the saved model."""
         return {}
-
-    def using(self, fast_paths: FastPaths) -> Self:
-        """Return a copy of this task whose batches and loss follow these paths."""
-        task = copy.copy(self)
-        task.fast_paths = fast_paths
-        return task
 
     def training_loss(self, model: Any, batch: Any) -> tuple[torch.Tensor, Any]:
         """The loss that the step minimises."""

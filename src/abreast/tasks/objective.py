@@ -1,0 +1,59 @@
+"""`Objective`: all that the loop, the Engine and the planner know of what is being trained."""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+import torch
+
+from abreast.fast_paths.base import FastPath, FastPathOptions, FastPaths, Setup
+from abreast.parallel.splitting import ExampleSize
+
+
+class Objective(ABC):
+    """Turns examples into batches, and a model's outputs into a summed loss. It needs no tokenizer.
+
+    A subclass defines `size`, `collate` and `training_loss`. Every `abreast.Task` is an objective.
+    """
+
+    name: str
+    """By default, the name of the class."""
+    config: Any = None
+    """The model's config, if it has one."""
+    statistics: tuple[str, ...] = ()
+    """Figures to log as means. `training_loss` then gives a tensor of its count and their sums."""
+    step_loss: Any = None
+    """For a loss that couples the examples of a step: see `engine/gradient_cache.py`."""
+    allowed_fast_paths: tuple[type[FastPath], ...] = ()
+    """Those of the paths that change batches or the loss, which this objective can follow."""
+    fast_path_options = FastPathOptions()
+    """What the user asked of the fast paths. `FastPathOptions.of(settings)` reads it from a run's."""
+    fast_paths = FastPaths()
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
+
+    @abstractmethod
+    def size(self, example: Any) -> ExampleSize:
+        """Say how much memory and work an example takes."""
+
+    @abstractmethod
+    def collate(self, examples: list[Any]) -> Any:
+        """Make a batch of examples. Its tensors are then moved to the device."""
+
+    @abstractmethod
+    def training_loss(self, model: Any, batch: Any) -> tuple[torch.Tensor, Any]:
+        """Return the loss that the step minimises, summed over the batch's targets, and their number."""
+
+    def prepare_model(self, setup: Setup) -> None:  # noqa: B027
+        """Look at `setup.model` once it is built. It may be on the meta device."""
+
+    def longest(self, tokens: int, labels: int) -> Any | None:
+        """Make up the most demanding example of this length, for the plan to try a shorter max_length."""
+        return None
+
+    def using(self, fast_paths: FastPaths) -> Self:
+        """Return a copy whose batches and loss follow these paths."""
+        objective = copy.copy(self)
+        objective.fast_paths = fast_paths
+        return objective
