@@ -116,7 +116,7 @@ def order_of_events(folder):
     noted(fsdp.FSDPStrategy, "fill", "slow")
     noted(ddp, "_wrap_in_ddp", "collective")
     noted(fsdp, "distribute_tensor", "collective")
-    noted(step.StepRunner, "train", "collective")
+    noted(step.StepRunner, "backward", "collective")
     for strategy in ("ddp", "fsdp"):
         engine = engine_for(strategy, ddp_timeout=4321)
         steps = engine.steps([torch.ones(2)] * 64)

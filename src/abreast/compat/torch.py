@@ -245,9 +245,14 @@ def tensor_version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def set_fused_grad_scale(optimizer: Any, scale: torch.Tensor, found_inf: torch.Tensor) -> None:
+@contextmanager
+def fused_grad_scale(optimizer: Any, scale: torch.Tensor, found_inf: torch.Tensor) -> Iterator[None]:
     """Have a fused optimizer divide by `scale`, and skip its step if `found_inf`, as GradScaler does."""
     optimizer.grad_scale, optimizer.found_inf = scale, found_inf.to(scale)
+    try:
+        yield
+    finally:
+        del optimizer.grad_scale, optimizer.found_inf
 
 
 def has_known_value(fake: Any) -> bool:

@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,7 +28,7 @@ from abreast.engine.checkpointer import Checkpointer
 from abreast.engine.examples import LazyExample, LazyExamples, Length
 from abreast.engine.mechanics import Mechanics, mechanics_for_loop
 from abreast.engine.state import EngineState
-from abreast.engine.step import Collate, Loss, StepRunner, checked_loss
+from abreast.engine.step import Collate, Loss, StepRunner, SummedStep, checked_loss
 from abreast.engine.store_lock import StoreLock
 from abreast.errors import UsageError
 from abreast.models.any_module import save_weights
@@ -143,6 +144,10 @@ class Engine:
             settings.model_dump(include={"batch_size", "shuffle", "seed"}),
         )
         self._has_stepped = False
+        self._expected: str | None = "begin_step"
+        """The call that comes next in a step. None while one of them runs."""
+        self._step: Step
+        self._summed: SummedStep
         self._checkpointers: dict[str, Checkpointer] = {}
         self._locks: dict[str, StoreLock] = {}
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
@@ -207,9 +212,16 @@ class Engine:
 
     def train_step(self, step: Step) -> StepResult:
         """Make one update. The result's `loss`, `grad_norm` and the rest are the same on every rank."""
+        self.begin_step(step)
+        self.backward()
+        return self.finish_step()
+
+    def begin_step(self, step: Step) -> None:
+        """Open a step. `backward` and `finish_step` follow, and the three do what `train_step` does."""
+        self._require_turn("begin_step", "begin_step")
         if not isinstance(step, Step):
             raise UsageError(
-                f"train_step takes what engine.steps(examples, epoch) yields, not a {type(step).__name__}."
+                f"A step is what engine.steps(examples, epoch) yields, not a {type(step).__name__}."
             )
         if self._save_before_exit:
             self._exit_if_signalled(self._save_before_exit)
@@ -217,16 +229,35 @@ class Engine:
             self._ranks.barrier()  # the ranks' preparations may have taken very different times
             note_first_step()
             self._has_stepped = True
-        state, progress, layout = self.state, self.state.progress, self.runner.layout
-        with self.runner.stopwatch.running(), self._within_limit():
-            result = self.runner.train(
-                progress.steps + 1, step.examples, self._collate, self._loss, state.settle_schedule
-            )
-        note_progress()
+        self._step, self._expected = step, "backward"
+
+    def backward(self) -> None:
+        """Run the open step's forward and backward passes, and sum the gradients over all ranks."""
+        number, layout = self.state.progress.steps + 1, self.runner.layout
+        with self._turn("backward", then="finish_step"):
+            self.runner.stopwatch.start()
+            self._summed = self.runner.backward(number, self._step.examples, self._collate, self._loss)
+            self.state.settle_schedule()  # it may wait, so it comes when the passes are queued
         if self.runner.layout != layout:
             budget = f"micro_batch_tokens {self.runner.layout.micro_batch_tokens}"
             budget += " and no CUDA graphs" * layout.graph_pool
-            self._notify(f"Step {result.step} ran out of memory, and was redone with {budget}.")
+            self._notify(f"Step {number} ran out of memory, and was redone with {budget}.")
+
+    def finish_step(
+        self,
+        before_update: Callable[[], object] | None = None,
+        after_update: Callable[[], object] | None = None,
+    ) -> StepResult:
+        """Clip the gradients, step the optimizer, clear the gradients and step the scheduler.
+
+        The two functions are called around the optimizer's step. While they run, each `weight.grad` is the
+        clipped gradient of the step's mean loss, or None if no rank used the weight.
+        """
+        with self._turn("finish_step", then="begin_step"):
+            result = self.runner.update(self._summed, before_update, after_update)
+            self.runner.stopwatch.stop()
+        note_progress()
+        step, state, progress = self._step, self.state, self.state.progress
         progress.steps, progress.epoch, progress.examples = result.step, step.epoch, step.end
         progress.finished_epochs = step.epoch + 1 if step.end == progress.epoch_size else step.epoch
         state.require_finite()  # of the step before this one
@@ -292,6 +323,7 @@ class Engine:
 
     def save_checkpoint(self, folder: str | os.PathLike[str], **state: Any) -> None:
         """Called on every rank. Stores all that resuming needs, with the loop's own `state` as JSON."""
+        self._require_turn("save_checkpoint", "begin_step")
         try:
             json.dumps(state)
         except (TypeError, ValueError) as error:
@@ -302,6 +334,7 @@ class Engine:
 
     def load_checkpoint(self, folder: str | os.PathLike[str]) -> dict[str, Any]:
         """Called on every rank. Resumes from the newest sound checkpoint, if any, and returns its `state`."""
+        self._require_turn("load_checkpoint", "begin_step")
         self._loop_state = self._checkpointer(folder).resume_loop(self._notify)
         return dict(self._loop_state)
 
@@ -324,6 +357,27 @@ class Engine:
         self._locks.clear()
         self._strategy.close()
         self.runner.free_graphs()  # they hold the gradients too
+
+    def _require_turn(self, call: str, turn: str) -> None:
+        if self._expected != turn:
+            due = f"{self._expected} comes next" if self._expected else "the engine is inside a step"
+            raise UsageError(
+                f"{call} was called out of order: {due}. A step is begin_step, backward and finish_step."
+            )
+
+    @contextmanager
+    def _turn(self, call: str, then: str) -> Iterator[None]:
+        """Run one part of a step. If it fails, the step is dropped, so that another can begin."""
+        self._require_turn(call, call)
+        self._expected = None
+        try:
+            with self._within_limit():
+                yield
+        except BaseException:
+            self._expected = "begin_step"
+            self._strategy.clear_gradients()
+            raise
+        self._expected = then
 
     def _exit_if_signalled(self, save: Callable[[], None]) -> None:
         # Before a step rather than after one, so that the loop's own work on the last step is done.

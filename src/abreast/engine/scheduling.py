@@ -22,10 +22,12 @@ def step_undoably(scheduler: Any, optimizer: torch.optim.Optimizer) -> Callable[
     with warnings.catch_warnings():  # an optimizer that skipped its first step has not been called yet
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
         scheduler.step()
+    stepped = [dict(group) for group in optimizer.param_groups]
 
     def undo() -> None:
         load(state)
-        for group, values in zip(optimizer.param_groups, groups, strict=False):
-            group.update(values)
+        for group, before, after in zip(optimizer.param_groups, groups, stepped, strict=False):
+            # A value that the user's code has set since then stays.
+            group.update({name: value for name, value in before.items() if group[name] is after[name]})
 
     return undo

@@ -59,6 +59,18 @@ class _MicroBatch(NamedTuple):
     tokens: int
 
 
+class SummedStep(NamedTuple):
+    """A step whose gradients are summed over all ranks, and not yet applied."""
+
+    number: int
+    tokens: int
+    totals: torch.Tensor
+    """The summed loss, the number of targets and the loss's statistics."""
+    multiplier: torch.Tensor
+    used: list[bool]
+    has_hooks: bool
+
+
 class StepRunner:
     def __init__(self, strategy: Strategy, mechanics: Mechanics, max_grad_norm: float, seed: int) -> None:
         self.strategy, self.ranks, self.device = strategy, strategy.ranks, strategy.ranks.device
@@ -68,7 +80,6 @@ class StepRunner:
         self.loss_scale = LossScale(mechanics.precision, self.device)
         self.stopwatch = Stopwatch(self.device)
         self._randomness = StepRandomness(strategy.model, seed, mechanics.fast_paths)
-        self._modules = list(strategy.model.modules())
         self._graphs: GraphRunner | None = None
         self.statistics = 0
         """How many sums the loss gives after its count."""
@@ -77,18 +88,11 @@ class StepRunner:
             sum(p.numel() for p in strategy.model.parameters())
         )
 
-    def train(
-        self,
-        step: int,
-        examples: Sequence[LazyExample],
-        collate: Collate,
-        loss: Loss,
-        before_update: Callable[[], None],
-    ) -> StepResult:
-        """Take step number `step`. Every rank passes all of the step's examples.
-
-        `before_update` is called when the passes are queued, so the device stays busy if it waits.
-        """
+    def backward(
+        self, step: int, examples: Sequence[LazyExample], collate: Collate, loss: Loss
+    ) -> SummedStep:
+        """Sum the gradients of step number `step`. Every rank passes all of the step's examples."""
+        self.strategy.begin_step()
         multiplier = self.loss_scale.multiplier(sum(example.size.targets for example in examples))
         while True:
             with hooks_held_back(self.strategy.parameters) as has_hooks:
@@ -102,18 +106,24 @@ class StepRunner:
 
         if self.ranks.size > 1:
             dist.all_reduce(totals)
+        tokens = sum(example.size.tokens for example in examples)
+        return SummedStep(step, tokens, totals, multiplier, used, has_hooks)
+
+    def update(
+        self, step: SummedStep, before: Callable[[], object] | None, after: Callable[[], object] | None
+    ) -> StepResult:
+        """Apply the step's gradients and clear them. `before` and `after` enclose the optimizer's step."""
+        totals, strategy = step.totals, self.strategy
         targets = torch.where(totals[1] > 0, totals[1], 1).float()
-        before_update()
-        learning_rate = float(self.strategy.optimizer.param_groups[0]["lr"] or 0)
-        divisor = targets * multiplier / self.strategy.averaged_over
-        if has_hooks:
-            call_hooks(self.strategy.parameters, used, divisor)
-        norm = apply_gradients(self.strategy, used, divisor, self.max_grad_norm)
-        self.strategy.clear_gradients()
+        divisor = targets * step.multiplier / strategy.averaged_over
+        if step.has_hooks:
+            call_hooks(strategy.parameters, step.used, divisor)
+        norm, learning_rate = apply_gradients(strategy, step.used, divisor, self.max_grad_norm, before, after)
+        strategy.clear_gradients()
 
         figures = torch.stack([*totals[:2], norm.double(), self.loss_scale.value.double(), *totals[2:]])
         self.loss_scale.adjust(~norm.isfinite())
-        return StepResult(step, sum(example.size.tokens for example in examples), learning_rate, figures)
+        return StepResult(step.number, step.tokens, learning_rate, figures)
 
     def seconds(self) -> dict[str, float]:
         """Return the time that this rank has spent on steps, split into computing and waiting for others."""
@@ -135,8 +145,6 @@ class StepRunner:
         """
         share = self.my_share(examples)
         totals = torch.zeros(2 + self.statistics, dtype=torch.float64, device=self.device)
-        if not all(module.training for module in self._modules):
-            self.strategy.model.train()
         seed, cache = dropout_seed(self.seed, step, self.ranks.rank), None
         if self.step_loss is not None:
             cache = GradientCache(self.step_loss, [each.value for each in examples])
@@ -312,7 +320,8 @@ class StepRunner:
                 results.append(([start + position for position in micro_batch.positions], result))
 
         start, per_round = 0, _EXAMPLES_PER_RANK_AND_ROUND * self.ranks.size
-        with self.mechanics.fast_paths.applied(self.strategy.model.eval()):
+        self.strategy.set_training(False)
+        with self.mechanics.fast_paths.applied(self.strategy.model):
             while start < len(examples):
                 share = self.my_share(
                     [examples[i] for i in range(start, min(start + per_round, len(examples)))]

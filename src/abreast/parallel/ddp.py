@@ -88,6 +88,17 @@ class DDPStrategy(Strategy):
             self.model.zero_grad(set_to_none=True)
             self._buckets.clear()
             self._ddp(self._visit_in_reverse).backward()
+        self._gradients = [parameter.grad for parameter in self.parameters]
+
+    def begin_step(self) -> None:
+        super().begin_step()
+        self._attach_gradients()
+
+    def _attach_gradients(self) -> None:
+        """Put back the views of the buckets, which the user's code may have replaced or set to None."""
+        for parameter, gradient in zip(self.parameters, self._gradients, strict=True):
+            if parameter.grad is not gradient:
+                parameter.grad = gradient
 
     def _visit_in_reverse(self, _: nn.Module) -> torch.Tensor:
         return functools.reduce(_Anchor.apply, self.parameters, self._zero_loss())
@@ -135,4 +146,5 @@ class DDPStrategy(Strategy):
         # The buckets are zeroed in place, since new gradients would be second copies beside them.
         for bucket in self._buckets.values():
             bucket.zero_()
+        self._attach_gradients()
         self._used.clear()

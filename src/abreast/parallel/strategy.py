@@ -62,6 +62,9 @@ class Strategy(ABC):
         self._used: set[int] = set()
         """The ids of parameters, since a tensor's hash is a call into Python."""
         self._hooks: list[ExitStack] = []
+        self._modules = list(model.modules())
+        definers = {getattr(module.train, "__module__", None) for module in self._modules}
+        self._overrides_train = not definers <= {nn.Module.__module__, "transformers.modeling_utils"}
 
     def used(self) -> list[bool]:
         """Return, for each of `parameters`, whether it got a gradient on this rank in this step."""
@@ -97,6 +100,20 @@ class Strategy(ABC):
         state = self.model.state_dict(keep_vars=True)
         gathered = {name: gather(tensor) for name, tensor in state.items() if names is None or name in names}
         return gathered if self.ranks.rank == 0 else {}
+
+    def set_training(self, is_training: bool) -> None:
+        """Set the mode of the model, and that of an optimizer which has modes, as a schedule-free one has."""
+        if not is_training:
+            self.model.eval()
+        # Setting the modes that the modules have already would hold up the host in every step.
+        elif self._overrides_train or not all(module.training for module in self._modules):
+            self.model.train()
+        if callable(switch := getattr(self.optimizer, "train" if is_training else "eval", None)):
+            switch()
+
+    def begin_step(self) -> None:
+        """Get ready for a step's first pass."""
+        self.set_training(True)
 
     @abstractmethod
     def backward(self, loss: ModelFunction | None, *, last: bool) -> None:

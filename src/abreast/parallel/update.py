@@ -1,14 +1,14 @@
 """Scales and clips the summed gradients and steps the optimizer, without a host-device synchronisation."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import nn
 
 from abreast.cluster.devices import HostCopy
-from abreast.compat.torch import set_fused_grad_scale
+from abreast.compat.torch import fused_grad_scale
 from abreast.errors import JobError
 from abreast.options import Precision
 from abreast.parallel.strategy import Strategy
@@ -93,24 +93,40 @@ def diverged(what: str, step: int, precision: Precision) -> JobError:
 
 
 def apply_gradients(
-    strategy: Strategy, was_used: Sequence[bool], divisor: torch.Tensor, max_grad_norm: float
-) -> torch.Tensor:
-    """Divide, clip and step, unless the gradient is not finite. Returns its norm before clipping."""
+    strategy: Strategy,
+    was_used: Sequence[bool],
+    divisor: torch.Tensor,
+    max_grad_norm: float,
+    before: Callable[[], object] | None = None,
+    after: Callable[[], object] | None = None,
+) -> tuple[torch.Tensor, float]:
+    """Divide, clip and step, unless the gradient is not finite. Return its norm unclipped, and the rate.
+
+    `before` and `after` are called around the optimizer's step, and see the divided and clipped gradients.
+    """
     local = strategy.local_optimizer
     norm = strategy.gradient_norm().to(divisor) / divisor
     if max_grad_norm:
         divisor = divisor * ((norm + 1e-6) / max_grad_norm).clamp(min=1)
     divisor = divisor.to(strategy.parameters[0].device)  # which is the CPU under offload
+    is_fused = isinstance(local, torch.optim.Adam) and all(group["fused"] for group in local.param_groups)
     with _without_gradients([p for p, used in zip(strategy.parameters, was_used, strict=True) if not used]):
-        if isinstance(local, torch.optim.Adam) and local.defaults["fused"]:
-            set_fused_grad_scale(local, divisor, found_inf=~norm.isfinite())
-            strategy.optimizer.step()
-        elif norm.isfinite():
+        if before or after or not is_fused:  # otherwise the optimizer's kernel divides
             for parameter in strategy.parameters:
                 if parameter.grad is not None:
                     parameter.grad.div_(divisor)
+            divisor = torch.ones_like(divisor) if is_fused else divisor
+        if before:
+            before()
+        learning_rate = float(strategy.optimizer.param_groups[0]["lr"] or 0)
+        if is_fused:
+            with fused_grad_scale(local, divisor, found_inf=~norm.isfinite()):
+                strategy.optimizer.step()
+        elif norm.isfinite():
             strategy.optimizer.step()
-    return norm
+        if after:
+            after()
+    return norm, learning_rate
 
 
 @contextmanager
