@@ -55,7 +55,7 @@ def fit_logit_transform(model: Any, inputs: dict[str, Any]) -> LogitTransform:
     expected_shape = (*inputs["labels"].shape, layer.out_features)
     if len(sent) != 1 or logits.shape != expected_shape or logits.numel() != sent[0].numel():
         raise Mismatch("logits that are not one call of the output layer")
-    if _trains_after(layer, model):
+    if trains_after(layer, model):
         raise Mismatch("a trained weight that may follow the output layer")
     received = logits.double().flatten(0, -2)
     cap = received[2, 0].item() if received[2, 0] == received[3, 0] else None
@@ -67,7 +67,7 @@ def fit_logit_transform(model: Any, inputs: dict[str, Any]) -> LogitTransform:
     return transform
 
 
-def _trains_after(layer: nn.Module, model: nn.Module) -> bool:
+def trains_after(layer: nn.Module, model: nn.Module) -> bool:
     """Whether a module around the output layer has a trainable parameter of its own, which may follow it."""
     own = set(layer.parameters())
     return any(

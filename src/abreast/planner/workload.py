@@ -88,7 +88,7 @@ class Weights:
             ParameterCount.of(model.parameters()),
             ParameterCount.of(weight for weight in model.parameters() if weight not in inside),
             max(block_counts, key=lambda count: count.total, default=ParameterCount()),
-            max(weight.numel() for weight in model.parameters() if weight.requires_grad),
+            max((weight.numel() for weight in model.parameters() if weight.requires_grad), default=0),
             sum(quantizable),
             any(weight.ndim == 0 for weight in model.parameters()),
             tuple((weight.shape, weight.requires_grad) for weight in model.parameters()),

@@ -55,7 +55,7 @@ class Feed:
 
         def micro_batches() -> Iterator[list[Key]]:
             for step in steps:
-                for part in runner.my_share(step.examples):
+                for part in runner.local_micro_batches(step.examples):
                     expected.append([key for unit in part.examples for key in unit.value])
                     yield expected[-1]
 
