@@ -114,7 +114,7 @@ def order_of_events(folder):
     noted(nn.Linear, "to", "slow")
     noted(engine_state, "read_tensors", "slow")
     noted(fsdp.FSDPStrategy, "fill", "slow")
-    noted(ddp, "_wrap_in_ddp", "collective")
+    noted(ddp.DDPStrategy, "_broadcast", "collective")
     noted(fsdp, "distribute_tensor", "collective")
     noted(step.StepRunner, "backward", "collective")
     for strategy in ("ddp", "fsdp"):

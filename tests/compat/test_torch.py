@@ -93,7 +93,7 @@ def buffer_before_and_after_a_pass():
     rank, device = ranks.rank, ranks.device
     model = nn.Linear(2, 2, device=device)
     model.register_buffer("mark", torch.tensor(rank + 10.0, device=device))
-    ddp = compat.ddp_syncing_buffers_once(model)
+    ddp = compat.ddp_without_broadcasts(model)
     before = model.mark.item()
     model.mark.fill_(rank)
     ddp(torch.ones(2, device=device)).sum().backward()
@@ -112,8 +112,8 @@ def seen(tmp_path_factory):
     return on_ranks(RANKS, tmp_path_factory.mktemp("logs"), observe)
 
 
-def test_ddp_broadcasts_buffers_at_the_start_and_never_again(seen):
-    assert [each["buffer"] for each in seen] == [(10, rank) for rank in range(RANKS)]
+def test_ddp_leaves_each_rank_its_buffers(seen):
+    assert [each["buffer"] for each in seen] == [(10 + rank, rank) for rank in range(RANKS)]
 
 
 @pytest.mark.parametrize("torchs_own_switch", [True, False])

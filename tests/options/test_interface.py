@@ -99,11 +99,12 @@ def test_the_engine_is_frozen():
     assert arguments(abreast.Engine) == (
         "model optimizer loss collate batch_size length scheduler shuffle max_grad_norm seed precision "
         "strategy micro_batch_tokens activation_checkpointing cpu_offload memory_limit "
-        "ddp_timeout mechanics"
+        "ddp_timeout keep_initial_weights mechanics"
     )
     assert " ".join(name for name in vars(abreast.Engine) if not name.startswith("_")) == (
-        "rank devices device optimizer epoch fast_paths steps train_step evaluate predict state_dict "
-        "load_state_dict save save_checkpoint load_checkpoint save_on_signal close"
+        "rank devices device optimizer epoch fast_paths steps train_step begin_step backward finish_step "
+        "evaluate predict state_dict load_state_dict save save_checkpoint load_checkpoint save_on_signal "
+        "close"
     )
     assert arguments(abreast.Engine.predict) == "self examples function collate length"
 

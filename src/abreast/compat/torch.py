@@ -115,13 +115,11 @@ def cuda_addmm_mixed(total: torch.Tensor, left: torch.Tensor, right: torch.Tenso
         part.add_(torch.mm(factor, right, out_dtype=total.dtype))
 
 
-def ddp_syncing_buffers_once(module: nn.Module, **options: Any) -> DistributedDataParallel:
-    """Wrap `module` in a DDP that broadcasts rank 0's buffers now, and not before each forward pass."""
-    if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:  # from 2.13
-        return DistributedDataParallel(module, forward_sync_buffers=False, **options)
-    ddp = DistributedDataParallel(module, **options)
-    ddp.broadcast_buffers = False  # as an argument, it would skip the first broadcast too
-    return ddp
+def ddp_without_broadcasts(module: nn.Module, **options: Any) -> DistributedDataParallel:
+    """Wrap `module` in a DDP that sends no weights or buffers, neither now nor before a forward pass."""
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # from 2.13
+    options["forward_sync_buffers" if is_renamed else "broadcast_buffers"] = False
+    return DistributedDataParallel(module, init_sync=False, **options)
 
 
 def remove_ddp_hooks(ddp: DistributedDataParallel) -> None:
@@ -137,9 +135,31 @@ def reduce_scatter_unused_params(root: Any) -> None:
     if hasattr(root, "set_reduce_scatter_unused_params"):
         root.set_reduce_scatter_unused_params(True)
         return
-    for module in root.modules():
-        if hasattr(module, "_get_fsdp_state") and (group := module._get_fsdp_state()._fsdp_param_group):
-            group.post_backward = functools.partial(_with_zero_gradients, group, group.post_backward)
+    for group in _fsdp_groups(root):
+        group.post_backward = functools.partial(_with_zero_gradients, group, group.post_backward)
+
+
+def _fsdp_groups(root: Any) -> list[Any]:
+    states = [module._get_fsdp_state() for module in root.modules() if hasattr(module, "_get_fsdp_state")]
+    return [state._fsdp_param_group for state in states if state._fsdp_param_group]
+
+
+def refresh_fsdp_dtypes(root: Any) -> None:
+    """Have FSDP choose its gradients' types again. It does so once, from the weights that then train."""
+    for group in _fsdp_groups(root):
+        group._init_mp_dtypes()
+
+
+def forget_fsdp_state(model: nn.Module) -> None:
+    """Remove the modules from FSDP's registry, and the state dict hooks that its first pass gave them."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    for module in model.modules():
+        _module_state_mapping.pop(module, None)
+        for hooks in (module._state_dict_pre_hooks, module._load_state_dict_pre_hooks):
+            for key, hook in list(hooks.items()):
+                if getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
+                    del hooks[key]
 
 
 def _with_zero_gradients(group: Any, post_backward: Callable[..., None], *arguments: Any) -> None:

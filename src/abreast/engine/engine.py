@@ -27,22 +27,22 @@ from abreast.cluster.timeouts import set_ddp_timeout
 from abreast.engine.checkpointer import Checkpointer
 from abreast.engine.examples import LazyExample, LazyExamples, Length
 from abreast.engine.mechanics import Mechanics, mechanics_for_loop
+from abreast.engine.passes import Collate
 from abreast.engine.state import EngineState
-from abreast.engine.step import Collate, Loss, StepRunner, SummedStep, checked_loss
+from abreast.engine.step import Loss, StepRunner, SummedStep, checked_loss
 from abreast.engine.store_lock import StoreLock
 from abreast.errors import UsageError
 from abreast.models.any_module import save_weights
 from abreast.models.float16 import refuse_trained_float16
-from abreast.models.model_object import require_trainable_module
+from abreast.models.model_object import require_plain_module
 from abreast.options import resolve
 from abreast.parallel.randomness import epoch_order
 from abreast.parallel.state import load_full_state_dict
-from abreast.parallel.strategy import OptimizerFactory, build_strategy
+from abreast.parallel.strategy import OptimizerFactory, strategy_class
 from abreast.parallel.update import StepResult
 
 T = TypeVar("T")
 
-_NEED_WHOLE_MATRICES = ("Adafactor", "Muon")
 _CHECKPOINTS_KEPT = 2
 """The newest, and one to fall back on."""
 
@@ -63,11 +63,13 @@ class Engine:
     Every rank builds one, and makes the same calls with the same data. `docs/python.md` has the details.
 
     optimizer: parameters -> optimizer. It is called once the model has been spread over the devices.
+        With None, the engine only evaluates.
     loss: (model, batch) -> (summed loss, number of targets).
     collate: list of examples -> batch. The engine moves the batch to the device.
     batch_size: examples in a step, over all devices.
     length: example -> tokens, to balance the devices. By default that of its `input_ids`, or else 1.
     scheduler: optimizer -> scheduler, which is stepped after each step that fp16 does not skip.
+    keep_initial_weights: under fsdp, keep them on rank 0's host, for `close(gather=False)`.
 
     `mechanics`, `runner` and `state` are for abreast's own loop, which has a plan, and may change.
     """
@@ -76,7 +78,7 @@ class Engine:
         self,
         model: nn.Module,
         *,
-        optimizer: OptimizerFactory,
+        optimizer: OptimizerFactory | None,
         loss: Loss,
         collate: Collate,
         batch_size: int = 32,
@@ -92,6 +94,7 @@ class Engine:
         cpu_offload: bool = False,
         memory_limit: int | str | None = None,
         ddp_timeout: float | None = None,
+        keep_initial_weights: bool = False,
         mechanics: Mechanics | None = None,
     ) -> None:
         _require_factories(optimizer, scheduler)
@@ -123,17 +126,13 @@ class Engine:
         self._within_limit = functools.partial(limited_memory, ranks.device, settings.memory_limit)
         with self._within_limit():
             if mechanics is None:
-                require_trainable_module(model)
-                refuse_trained_float16(model)
-                mechanics, notices = mechanics_for_loop(model, settings, ranks)
+                require_plain_module(model)
+                if optimizer is not None:
+                    refuse_trained_float16(model)
+                mechanics, notices = mechanics_for_loop(model, settings, ranks, trains=optimizer is not None)
                 self._notify(*notices)
-            self._strategy = build_strategy(model, ranks, mechanics.layout, optimizer, mechanics.precision)
-        if (
-            mechanics.layout.strategy == "fsdp"
-            and (name := type(self.optimizer).__name__) in _NEED_WHOLE_MATRICES
-        ):
-            raise UsageError(
-                f"{name}'s update needs whole matrices, and would be wrong on shards. Use strategy zero1."
+            self._strategy = strategy_class(mechanics.layout)(
+                model, ranks, mechanics.layout, mechanics.precision, optimizer, keep_initial_weights
             )
         self.runner = StepRunner(self._strategy, mechanics, settings.max_grad_norm, settings.seed)
         self.state = EngineState(
@@ -219,6 +218,9 @@ class Engine:
     def begin_step(self, step: Step) -> None:
         """Open a step. `backward` and `finish_step` follow, and the three do what `train_step` does."""
         self._require_turn("begin_step", "begin_step")
+        if self._strategy.is_closed or not self._strategy.trains:
+            cause = "is closed" if self._strategy.is_closed else "has no optimizer"
+            raise UsageError(f"This engine {cause}, so it cannot train. Build another.")
         if not isinstance(step, Step):
             raise UsageError(
                 f"A step is what engine.steps(examples, epoch) yields, not a {type(step).__name__}."
@@ -352,10 +354,15 @@ class Engine:
         defer_stops()
         discard_closed_output()  # or the loop's next print would end it before the save
 
-    def close(self) -> None:
-        """Take the engine's hooks and gradients off the model, and unlock its folders of checkpoints."""
+    def close(self, *, gather: bool = True) -> None:
+        """Leave the model a plain module again, and unlock the folders of checkpoints.
+
+        Under fsdp every rank calls this, and rank 0's model gets the whole trained weights on the host.
+        With `gather=False` no other rank is needed, and it gets the weights that it began with.
+        """
         self._locks.clear()
-        self._strategy.close()
+        self._strategy.close(gather=gather)
+        self._expected = "begin_step"
         self.runner.free_graphs()  # they hold the gradients too
 
     def _require_turn(self, call: str, turn: str) -> None:
@@ -415,7 +422,9 @@ def _print_notice(notice: str) -> None:
 
 
 def _require_factories(optimizer: Any, scheduler: Any) -> None:
-    if not callable(optimizer):
+    if optimizer is None and scheduler is not None:
+        raise UsageError("A scheduler needs an optimizer, and optimizer is None.")
+    if optimizer is not None and not callable(optimizer):
         raise UsageError(
             "optimizer must be a function, since it is built after the model is spread over the devices: "
             "optimizer=lambda parameters: torch.optim.AdamW(parameters, 1e-4)"

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from torch import nn
@@ -36,18 +37,32 @@ class Mechanics:
             return cls(setup.precision, setup.layout, choose(setup, ranks), setup.keeps_casts)
 
 
-def mechanics_for_loop(model: nn.Module, settings: Settings, ranks: Ranks) -> tuple[Mechanics, list[str]]:
+def mechanics_for_loop(
+    model: nn.Module, settings: Settings, ranks: Ranks, trains: bool
+) -> tuple[Mechanics, list[str]]:
     """Choose the mechanics of a user's own loop, which has no plan. Also returns notices for the user."""
     model_type = getattr(getattr(model, "config", None), "model_type", "")
     precision, reason, warnings = choose_precision(settings.precision, ranks.kind, model_type)
     if settings.precision == "auto":
         warnings.insert(0, f"The precision is {precision}: {reason}.")
-    layout, notices = layout_from_weights(model, settings, ranks)
+    with nullcontext() if trains else _frozen(model):  # so that no gradient or optimizer is counted
+        layout, notices = layout_from_weights(model, settings, ranks)
     mechanics = Mechanics.verified(Setup(model, ranks.kind, precision, layout), ranks)
     notices += [*_cautions(model), *mechanics.fast_paths.notices]
     if used := [name for name, outcome in mechanics.fast_paths.as_json().items() if outcome is True]:
         notices.append(f"Fast paths: {', '.join(used)}.")
     return mechanics, warnings + notices
+
+
+@contextmanager
+def _frozen(model: nn.Module) -> Iterator[None]:
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    model.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for weight in trainable:
+            weight.requires_grad_(True)
 
 
 def _cautions(model: nn.Module) -> Iterator[str]:

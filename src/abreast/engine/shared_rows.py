@@ -10,7 +10,8 @@ from abreast.fast_paths.choose import verified_fast_paths
 from abreast.fast_paths.compiled import Compiled
 from abreast.fast_paths.context_parallel import ContextParallel, refusal
 from abreast.fast_paths.trial import Mismatch, Trial
-from abreast.parallel.context import join_row
+from abreast.parallel.context import RowShare
+from abreast.parallel.mesh import Mesh
 
 _WHY_NOT_COMPILED = "under context_parallel each block holds collectives, which its trial cannot run"
 
@@ -18,7 +19,7 @@ _WHY_NOT_COMPILED = "under context_parallel each block holds collectives, which 
 def paths_for_shared_rows(setup: Setup, ranks: Ranks) -> FastPaths:
     """Return the verified paths, with `ContextParallel` among them. Every rank calls this."""
     paths, sharing = _without_compiling(setup, ranks), setup.layout.context_parallel
-    path = ContextParallel(join_row(ranks, sharing))
+    path = ContextParallel(RowShare(*Mesh.of(ranks, setup.layout).context))
     reason = path.obstacle(setup, paths)
     # Before sharding, only rank 0 has weights and buffers to run the whole model with.
     reason = reason or ranks.gather(_failure(path, setup, paths, ranks) if ranks.rank == 0 else None)[0]

@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,14 @@ import torch
 
 from abreast.checkpoints.io import read_tensors
 from abreast.cluster.devices import release_memory
+from abreast.engine.optimizer_groups import add_groups, describe_changes, group_settings, update_groups
 from abreast.engine.scheduling import step_undoably
 from abreast.errors import UsageError
 from abreast.options import Precision
 from abreast.parallel import state as sharded_state
 from abreast.parallel.strategy import Strategy
 from abreast.parallel.update import LossScale, StepResult
+from abreast.parallel.weight_table import WeightTable
 
 
 @dataclass
@@ -48,6 +50,10 @@ class EngineState:
     unchecked: StepResult | None = None
     _unsettled: tuple[StepResult, Callable[[], None]] | None = None
     """The last step, if fp16 may have skipped it, and how to take its move of the schedule back."""
+
+    def __post_init__(self) -> None:
+        groups = self.strategy.optimizer.param_groups if self.strategy.trains else []
+        self._initial_groups = [group_settings(group) for group in groups]
 
     def advance_schedule(self, result: StepResult) -> None:
         """Step the scheduler. Only the device knows yet if fp16 skipped the step, so assume it did not."""
@@ -81,31 +87,39 @@ class EngineState:
     def collect(self) -> tuple[sharded_state.Tensors, dict[str, Any]]:
         """Return this rank's share of the tensors, and the `engine` section of the manifest."""
         self.require_finite()
+        self.strategy.follow_any_changes()
         tensors, optimizer = sharded_state.local_state(self.strategy)
-        groups = self.strategy.optimizer.param_groups
+        groups, table = self.strategy.optimizer.param_groups, self.strategy.table
         return tensors, {
             "progress": dict(vars(self.progress)),
             "optimizer": optimizer,
             "loss_scale": self.loss_scale.state(),
             "learning_rates": [group["lr"] and float(group["lr"]) for group in groups],
+            "groups": describe_changes(groups, self._initial_groups, self.scheduler, table.names),
+            "requires_grad": {name: name in table.trainable for name in sorted(self.strategy.toggled)},
             "mathematics": self._mathematics_and_shapes(),
         }
 
     def restore(self, checkpoint: Path, section: dict[str, Any]) -> None:
         """Take back what `collect` gave. Every rank calls this."""
-        sharded_state.restore(
-            self.strategy, section["optimizer"], functools.partial(read_tensors, checkpoint)
-        )
+        strategy, optimizer = self.strategy, self.strategy.optimizer
         self._unsettled = None
         self.loss_scale.restore(section["loss_scale"])
         self.progress, self.is_resuming = Progress(**section["progress"]), True
+        weights, changes = WeightTable(strategy.model, optimizer).named, section.get("groups", [])
+        update_groups(optimizer.param_groups, changes, weights)
         if self.scheduler is not None:
             self._replay_schedule()
         else:  # the loop sets the rates itself
-            rates = section.get("learning_rates", ())
-            for group, rate in zip(self.strategy.optimizer.param_groups, rates, strict=False):
+            for group, rate in zip(optimizer.param_groups, section.get("learning_rates", ()), strict=False):
                 group["lr"] = rate
-        self.strategy.ranks.barrier()
+        add_groups(optimizer, changes, self.scheduler, weights)  # the replay is not for groups that came late
+        for name, requires_grad in section.get("requires_grad", {}).items():
+            weights[name].requires_grad_(requires_grad)
+            strategy.toggled.add(name)
+        strategy.follow_any_changes()
+        sharded_state.restore(strategy, section["optimizer"], functools.partial(read_tensors, checkpoint))
+        strategy.ranks.barrier()
 
     def _replay_schedule(self) -> None:
         """The schedule is rebuilt rather than stored, so that a run that is extended follows its new one."""
@@ -117,7 +131,18 @@ class EngineState:
                 self.scheduler.step()
 
     def load_weights(self, checkpoint: Path) -> None:
-        read_tensors(checkpoint, sharded_state.model_tensors(self.strategy.model))
+        """Go back to the weights of one of this run's checkpoints. Every rank calls this."""
+        from torch.distributed.checkpoint import HuggingFaceStorageReader
+
+        tensors = sharded_state.trained_tensors(self.strategy)
+        if self.strategy.toggled:
+            stored = HuggingFaceStorageReader(str(checkpoint)).read_metadata().state_dict_metadata
+            if missing := [name for name in tensors if name not in stored]:
+                raise UsageError(
+                    f"{checkpoint} does not hold {missing[0]}, which was thawed after it was saved. Resume "
+                    "from it in a new run, with the model that this one began with."
+                )
+        read_tensors(checkpoint, tensors)
         self.strategy.ranks.barrier()
 
     def release_optimizer(self) -> None:
@@ -128,7 +153,10 @@ class EngineState:
     def require_same_mathematics(self, section: dict[str, Any], where: str) -> None:
         before, now = (
             {name: value for name, value in each.items() if name != "shapes"} | each["shapes"]
-            for each in (section["mathematics"], self._mathematics_and_shapes())
+            for each in (
+                section["mathematics"],
+                self._mathematics_and_shapes(section.get("requires_grad", ())),
+            )
         )
         differences = [
             f"\n  {name}: was {before.get(name)}, is now {now.get(name)}"
@@ -141,8 +169,8 @@ class EngineState:
                 "Restore these to resume it, or choose another folder."
             )
 
-    def _mathematics_and_shapes(self) -> dict[str, Any]:
-        tensors = sharded_state.model_tensors(self.strategy.model)
+    def _mathematics_and_shapes(self, toggled: Iterable[str] = ()) -> dict[str, Any]:
+        tensors = sharded_state.trained_tensors(self.strategy, toggled)
         return self.mathematics | {
             "optimizer": type(self.strategy.local_optimizer).__name__,
             "shapes": {name: list(tensor.shape) for name, tensor in tensors.items()},

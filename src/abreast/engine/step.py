@@ -1,39 +1,34 @@
-"""One optimizer step, and one pass without training, over all ranks."""
+"""One optimizer step over all ranks: the passes that sum its gradients, and the update."""
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from abreast.cluster.devices import autocast, is_out_of_memory, release_memory, seeded, to_device
-from abreast.cluster.heartbeat import note_progress
-from abreast.cluster.host_copies import on_host
+from abreast.cluster.devices import autocast, seeded
 from abreast.cluster.stopwatch import Stopwatch
 from abreast.engine.examples import LazyExample
 from abreast.engine.gradient_cache import GradientCache, StepLoss
 from abreast.engine.mechanics import Mechanics
+from abreast.engine.passes import Collate, MicroBatch, PassRunner
 from abreast.engine.randomness import StepRandomness
 from abreast.errors import UsageError
 from abreast.fast_paths.accumulator import GradientAccumulator
+from abreast.fast_paths.chunked_loss import ChunkedLoss
 from abreast.fast_paths.cuda_graphs import CudaGraphs
-from abreast.fast_paths.graph_runner import GraphRunner
+from abreast.fast_paths.logit_transform import trains_after
+from abreast.models.float16 import refuse_trained_float16
 from abreast.parallel.gradient_hooks import call_hooks, hooks_held_back
-from abreast.parallel.layout import OutOfMemoryError
 from abreast.parallel.randomness import dropout_seed
-from abreast.parallel.splitting import Splitter, equalize_counts, padded_tokens
 from abreast.parallel.strategy import Strategy
 from abreast.parallel.update import LossScale, StepResult, apply_gradients
+from abreast.parallel.weight_table import WeightTable
 
-T = TypeVar("T")
 Loss = Callable[[Any, Any], tuple[torch.Tensor, Any]]
 """(model, batch) -> (summed loss, number of targets)"""
-Collate = Callable[[list[Any]], Any]
-
-_EXAMPLES_PER_RANK_AND_ROUND = 256
 
 
 def checked_loss(loss: Loss, name: str) -> Loss:
@@ -52,13 +47,6 @@ def checked_loss(loss: Loss, name: str) -> Loss:
     return checked
 
 
-class _MicroBatch(NamedTuple):
-    positions: list[int]
-    """Of its examples, within the step. Empty for a filler, which only keeps FSDP's ranks in lockstep."""
-    examples: list[LazyExample]
-    tokens: int
-
-
 class SummedStep(NamedTuple):
     """A step whose gradients are summed over all ranks, and not yet applied."""
 
@@ -71,39 +59,63 @@ class SummedStep(NamedTuple):
     has_hooks: bool
 
 
-class StepRunner:
+class StepRunner(PassRunner):
     def __init__(self, strategy: Strategy, mechanics: Mechanics, max_grad_norm: float, seed: int) -> None:
-        self.strategy, self.ranks, self.device = strategy, strategy.ranks, strategy.ranks.device
-        self.mechanics, self.max_grad_norm, self.seed = mechanics, max_grad_norm, seed
-        self.layout = mechanics.layout
-        """Its token budget falls when a step runs out of memory."""
+        super().__init__(strategy, mechanics)
+        self.max_grad_norm, self.seed = max_grad_norm, seed
         self.loss_scale = LossScale(mechanics.precision, self.device)
         self.stopwatch = Stopwatch(self.device)
         self._randomness = StepRandomness(strategy.model, seed, mechanics.fast_paths)
-        self._graphs: GraphRunner | None = None
         self.statistics = 0
         """How many sums the loss gives after its count."""
         self.step_loss: StepLoss | None = None
-        self._fixed_cost = self.ranks.kind.micro_batch_cost(
-            sum(p.numel() for p in strategy.model.parameters())
-        )
+        strategy.before_change = self._before_change
+
+    def _before_change(self, table: WeightTable) -> None:
+        """Refuse weights that would be trained wrongly, and drop what was captured for the present ones."""
+        model: Any = self.strategy.model
+        if thawed := [name for name in table.trainable if name not in self.strategy.table.trainable]:
+            refuse_trained_float16(model)
+            if ChunkedLoss in self.mechanics.fast_paths and trains_after(
+                model.get_output_embeddings(), model
+            ):
+                raise UsageError(
+                    f"Among the thawed weights ({', '.join(thawed[:3])}) is one that may act on the logits, "
+                    "which the fast path chunked_loss took for a constant. Make it trainable from the start."
+                )
+        self.free_graphs()
 
     def backward(
         self, step: int, examples: Sequence[LazyExample], collate: Collate, loss: Loss
     ) -> SummedStep:
         """Sum the gradients of step number `step`. Every rank passes all of the step's examples."""
-        self.strategy.begin_step()
+        strategy = self.strategy
+        strategy.begin_step()
+        if self._in_lockstep(examples) or self.step_loss or strategy.mesh.context_size > 1:
+            strategy.follow_any_changes()  # no rank can skip these passes, so the ranks agree before them
         multiplier = self.loss_scale.multiplier(sum(example.size.targets for example in examples))
         while True:
-            with hooks_held_back(self.strategy.parameters) as has_hooks:
-                totals, too_large = self._accumulate(step, examples, collate, loss, multiplier)
-            with self.strategy.waiting.running():
-                must_redo, *used = self.ranks.any_rank([bool(too_large), *self.strategy.used()])
-            if not must_redo:
+            # A rank whose weights have changed skips its passes, and says so when the ranks agree anyway.
+            if is_outdated := strategy.table.is_outdated():
+                strategy.exchange()
+                too_large = 0
+            else:
+                strategy.require_trainable()
+                with hooks_held_back(strategy.parameters) as has_hooks:
+                    totals, too_large = self._accumulate(step, examples, collate, loss, multiplier)
+            with strategy.waiting.running():
+                must_follow, must_shrink, *used = self.ranks.any_rank(
+                    [is_outdated, bool(too_large), *strategy.used()]
+                )
+            if not (must_follow or must_shrink):
                 break
-            self.strategy.clear_gradients()
-            self._lower_budget(min(filter(None, self.ranks.gather(too_large))))
+            strategy.clear_gradients()
+            if must_follow:
+                strategy.follow_changes()
+            else:
+                self._lower_budget(min(filter(None, self.ranks.gather(too_large))))
 
+        strategy.sum_outside_gradients()
         if self.ranks.size > 1:
             dist.all_reduce(totals)
         tokens = sum(example.size.tokens for example in examples)
@@ -143,7 +155,7 @@ class StepRunner:
         Returns this rank's summed loss with its number of targets, and the tokens of a micro-batch that ran
         out of memory, or 0.
         """
-        share = self.my_share(examples)
+        share = self.local_micro_batches(examples)
         totals = torch.zeros(2 + self.statistics, dtype=torch.float64, device=self.device)
         seed, cache = dropout_seed(self.seed, step, self.ranks.rank), None
         if self.step_loss is not None:
@@ -160,10 +172,10 @@ class StepRunner:
         return totals, too_large
 
     @torch.no_grad()
-    def _fill_cache(self, step: int, share: list[_MicroBatch], collate: Collate, cache: GradientCache) -> int:
+    def _fill_cache(self, step: int, share: list[MicroBatch], collate: Collate, cache: GradientCache) -> int:
         """Run the first of the two passes. Return, on every rank, the tokens of a micro-batch too large."""
 
-        def represent(micro_batch: _MicroBatch) -> None:
+        def represent(micro_batch: MicroBatch) -> None:
             batch = self._collated(micro_batch, collate)
             with (
                 autocast(self.device, self.mechanics.precision),
@@ -182,13 +194,15 @@ class StepRunner:
 
     def _replay(
         self,
-        share: list[_MicroBatch],
+        share: list[MicroBatch],
         collate: Collate,
         loss: Loss,
         multiplier: torch.Tensor,
         totals: torch.Tensor,
-    ) -> tuple[list[_MicroBatch], int]:
+    ) -> tuple[list[MicroBatch], int]:
         """Run the micro-batches that fit a CUDA graph. Return the others, and the tokens of one too large."""
+        if self.strategy.outside:
+            self._turn_off_graphs("the optimizer holds weights from outside the model")
         paths, others = self.mechanics.fast_paths, []
         if (graphs := paths.get(CudaGraphs)) is None:
             return share, 0
@@ -197,7 +211,7 @@ class StepRunner:
                 self.strategy.model, loss, paths, self.mechanics.precision, self.device
             )
 
-        def replay(micro_batch: _MicroBatch) -> None:
+        def replay(micro_batch: MicroBatch) -> None:
             assert self._graphs is not None
             if outcome := self._graphs.run(
                 collate([each.value for each in micro_batch.examples]), multiplier
@@ -213,7 +227,7 @@ class StepRunner:
     def _run(
         self,
         step: int,
-        share: list[_MicroBatch],
+        share: list[MicroBatch],
         collate: Collate,
         loss: Loss | GradientCache,
         multiplier: torch.Tensor,
@@ -224,7 +238,7 @@ class StepRunner:
             self.strategy.mark_used, keeps_casts=self.mechanics.keeps_casts, is_sharded=self.strategy.lockstep
         )
 
-        def scaled_loss(micro_batch: _MicroBatch, model: nn.Module) -> torch.Tensor:
+        def scaled_loss(micro_batch: MicroBatch, model: nn.Module) -> torch.Tensor:
             batch = self._collated(micro_batch, collate)
             with (
                 autocast(self.device, self.mechanics.precision),
@@ -247,94 +261,3 @@ class StepRunner:
                 if not self._fits(micro_batch, functools.partial(self.strategy.backward, work, last=last)):
                     return micro_batch.tokens
         return 0
-
-    def _collated(self, micro_batch: _MicroBatch, collate: Collate) -> Any:
-        return to_device(collate([example.value for example in micro_batch.examples]), self.device)
-
-    def _fits(self, micro_batch: _MicroBatch, action: Callable[[], object]) -> bool:
-        """Run `action`. Return False if it ran out of memory and this process can recover from that."""
-        try:
-            action()
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            if self.strategy.in_collective:
-                raise OutOfMemoryError.at(micro_batch.tokens) from error
-        else:
-            return True
-        release_memory(self.device)  # only now has the traceback let go of the activations
-        return False
-
-    def _lower_budget(self, tokens: int) -> None:
-        if (lowered := self.layout.with_smaller_budget(tokens)) is None:
-            raise OutOfMemoryError.at(tokens)
-        self.layout = lowered
-        self.give_up_graphs("a step")
-
-    def free_graphs(self) -> bool:
-        """Free this rank's CUDA graphs with their pool, until the next step. Return whether it had any."""
-        had_graphs, self._graphs = self._graphs is not None, None
-        if had_graphs:
-            release_memory(self.device)
-        return had_graphs
-
-    def give_up_graphs(self, what: str) -> None:
-        """Go on without CUDA graphs, since `what` ran out of memory. Every rank calls this."""
-        self.layout = replace(self.layout, graph_pool=False)
-        if CudaGraphs in (paths := self.mechanics.fast_paths):
-            paths = paths.without(CudaGraphs.name, f"{what} ran out of memory, so its pool was given up")
-            self.mechanics = replace(self.mechanics, fast_paths=paths)
-            self.free_graphs()
-
-    def my_share(self, examples: Sequence[LazyExample]) -> list[_MicroBatch]:
-        sizes = [example.size for example in examples]
-        # Ranks that share a row get the same micro-batches. Padded ones, as for generation, are not shared.
-        sharing = self.layout.context_parallel if sizes[0].unpadded else 1
-        budget = max(1, self.layout.micro_batch_tokens * sharing // self.layout.context_parallel)
-        shares = Splitter(self.ranks.size // sharing, budget, self._fixed_cost).split(sizes)
-        shares = equalize_counts(shares, sizes) if self.strategy.lockstep else shares
-        share = shares[self.ranks.rank // sharing]
-        filler = [min(range(len(sizes)), key=lambda position: sizes[position].tokens)]
-        return [
-            _MicroBatch(part, [examples[i] for i in part or filler], padded_tokens(part or filler, sizes))
-            for part in share
-        ]
-
-    @torch.no_grad()
-    def map(
-        self, function: Callable[[Any, Any], T], examples: Sequence[LazyExample], collate: Collate
-    ) -> list[tuple[list[int], T]]:
-        """Give each example to `function(model, batch)` once, on some rank.
-
-        Every rank gets all the results on the CPU, each with the indices of its examples, so keep them small.
-        Under context parallelism, each rank that shares a row gives a result for its part of it.
-        """
-        results: list[tuple[list[int], T]] = []
-
-        def apply(micro_batch: _MicroBatch, start: int) -> None:
-            note_progress(step=False)  # a long evaluation is no hang
-            batch = self._collated(micro_batch, collate)
-            with autocast(self.device, self.mechanics.precision):
-                result = self.strategy.run(lambda model: on_host(function(model, batch)))
-            if micro_batch.positions:
-                results.append(([start + position for position in micro_batch.positions], result))
-
-        start, per_round = 0, _EXAMPLES_PER_RANK_AND_ROUND * self.ranks.size
-        self.strategy.set_training(False)
-        with self.mechanics.fast_paths.applied(self.strategy.model):
-            while start < len(examples):
-                share = self.my_share(
-                    [examples[i] for i in range(start, min(start + per_round, len(examples)))]
-                )
-                done = len(results)
-                failures = (
-                    each.tokens
-                    for each in share
-                    if not self._fits(each, functools.partial(apply, each, start))
-                )
-                if too_large := list(filter(None, self.ranks.gather(next(failures, 0)))):
-                    self._lower_budget(min(too_large))
-                    del results[done:]
-                else:
-                    start += per_round
-        return [result for of_rank in self.ranks.gather(results) for result in of_rank]

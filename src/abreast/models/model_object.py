@@ -22,7 +22,7 @@ from abreast.ownership.names import WHOLE_WEIGHTS
 from abreast.parallel.gradient_hooks import refuse_hooks
 
 
-def require_trainable_module(model: Any) -> None:
+def require_plain_module(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -36,6 +36,10 @@ def require_trainable_module(model: Any) -> None:
             "Then the devices take turns, and one works at a time. abreast gives each device its own "
             "examples, and shards the model itself if need be. Load it without device_map."
         )
+
+
+def require_trainable_module(model: Any) -> None:
+    require_plain_module(model)
     if not any(weight.requires_grad for weight in model.parameters()):
         raise UsageError("The model has no parameter that requires a gradient, so there is nothing to train.")
 

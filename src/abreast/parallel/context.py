@@ -4,7 +4,6 @@ Outside attention a rank holds some tokens with all their heads. One all-to-all 
 heads, so that any attention kernel runs as it would on one device, and another undoes that.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -13,10 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.functional import pad
-
-from abreast.cluster.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -99,12 +95,3 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return _AllToAll.apply(gradient, *ctx.reverse), None, None, None
-
-
-@functools.cache
-def join_row(ranks: Ranks, sharing: int) -> RowShare:
-    """Group each `sharing` consecutive ranks, and return this rank's share. Every rank calls this."""
-    mesh = init_device_mesh(
-        ranks.device.type, (ranks.size // sharing, sharing), mesh_dim_names=("examples", "context")
-    )
-    return RowShare(mesh.get_local_rank("context"), sharing, mesh.get_group("context"))

@@ -1,6 +1,7 @@
 """DDP, in which each rank holds the full model and the gradients are all-reduced once a step."""
 
 import functools
+from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,11 +10,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from abreast.cluster.ranks import Ranks
-from abreast.compat.torch import ddp_syncing_buffers_once, remove_ddp_hooks
+from abreast.cluster.devices import release_memory
+from abreast.compat.torch import ddp_without_broadcasts, remove_ddp_hooks
 from abreast.options import Precision
 from abreast.parallel.layout import Layout
-from abreast.parallel.parameters import set_tensor
 from abreast.parallel.strategy import (
     ForwardWrapper,
     ModelFunction,
@@ -21,13 +21,14 @@ from abreast.parallel.strategy import (
     Strategy,
     as_collective_dtype,
 )
+from abreast.parallel.weight_table import WeightTable
 
 
 class _Anchor(torch.autograd.Function):
     """Ties parameters into a loss's graph without giving them a gradient.
 
     DDP waits until autograd has visited every parameter. Anchored, it visits those that the model skipped
-    too, and all of them on a rank that has no example, so no search for unused parameters is needed.
+    too, so no search for unused parameters is needed.
     """
 
     @staticmethod
@@ -40,71 +41,89 @@ class _Anchor(torch.autograd.Function):
         return gradient, *[None] * ctx.parameters
 
 
-def _wrap_in_ddp(model: nn.Module) -> DistributedDataParallel:
-    """Wrap the model in DDP, which broadcasts rank 0's weights and buffers."""
-    buffers = dict(model.named_buffers(remove_duplicate=False))
-    for name, buffer in buffers.items():
-        set_tensor(model, name, as_collective_dtype(buffer))
-    ddp = ddp_syncing_buffers_once(ForwardWrapper(model), gradient_as_bucket_view=True)
-    for name, buffer in buffers.items():
-        set_tensor(model, name, buffer)
-    return ddp
-
-
 class DDPStrategy(Strategy):
-    def __init__(
-        self,
-        model: nn.Module,
-        ranks: Ranks,
-        optimizer: OptimizerFactory,
-        layout: Layout,
-        precision: Precision,
-    ) -> None:
-        super().__init__(model.to(ranks.device), ranks)
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        ranks.barrier()  # moving the model reads its weights from disk, at each rank's own pace
-        self._ddp = _wrap_in_ddp(model)
-        self._ddp.register_comm_hook(None, self._sum_bucket)
+    _ddp: DistributedDataParallel | None = None
+    """There is none while no weight of the model trains."""
+
+    def _distribute(self, layout: Layout, precision: Precision) -> None:
         self._exchanging = False
         self._buckets: dict[int, torch.Tensor] = {}
-        self._build_buckets()
-        self._exchanging = ranks.size > 1
-        for parameter in self.parameters:
-            self._watch(parameter, parameter)
-        self._build_optimizer(optimizer)
+        self._gradients: list[Any] = []
+        """The buffer of each of `parameters`. Those of the model are views of the buckets."""
+        self._in_model: list[nn.Parameter] = []
+        WeightTable(self.model).require_same_on_all(self.ranks)
+        self.model.to(self.ranks.device)
+        self.ranks.barrier()  # moving the model reads its weights from disk, at each rank's own pace
+        self._broadcast([*self.model.parameters(), *self.model.buffers()])
 
-    def _build_optimizer(self, factory: OptimizerFactory) -> None:
-        self.optimizer = self.local_optimizer = factory(self.parameters)
-        if self.optimizer.state:  # it may be older than the model's move, and loading puts it by the weights
-            self.optimizer.load_state_dict(self.optimizer.state_dict())
+    def _broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors if self.ranks.size > 1 else ():
+            dense = tensor.data.contiguous()
+            dist.broadcast(as_collective_dtype(dense), 0)
+            if not tensor.is_contiguous():
+                tensor.data.copy_(dense)
 
-    def _build_buckets(self) -> None:
-        """Have DDP lay out its buckets now, with the gradients as views of them.
+    def _prepare_gradients(self, added: list[torch.Tensor]) -> None:
+        if self._free_gradients():
+            release_memory(self.ranks.device)  # or the old buckets would stay beside the new ones
+        for weight in added:
+            weight.data = weight.data.to(self.ranks.device)
+        self._broadcast(added)
+        self._in_model = [weight for weight in self.model.parameters() if weight.requires_grad]
+        if self._in_model:
+            self._wrap_in_ddp()
+        for weight in self.outside:
+            weight.grad = torch.zeros_like(weight, memory_format=torch.contiguous_format)
+        self._gradients = [weight.grad for weight in self.parameters]
+        for weight in self.parameters:
+            self._watch(weight, weight)
+
+    def _free_gradients(self) -> bool:
+        """Take DDP, the hooks and the gradients off the weights. Return whether there was a DDP."""
+        self._hooks.close()
+        ddp, self._ddp, self._buckets, self._gradients = self._ddp, None, {}, []
+        if ddp is not None:
+            remove_ddp_hooks(ddp)
+        for weight in self.table.names:
+            weight.grad = None
+        return ddp is not None
+
+    def _wrap_in_ddp(self) -> None:
+        """Also has DDP lay out its buckets now, with the gradients as views of them.
 
         Left alone it does so in the second step, holding a second copy of the gradients until then, and
         summing in another order than a resumed run would.
         """
+        self._ddp = ddp_without_broadcasts(ForwardWrapper(self.model), gradient_as_bucket_view=True)
+        self._ddp.register_comm_hook(None, self._sum_bucket)
+        self._exchanging = False
         for _ in range(2):
             self.model.zero_grad(set_to_none=True)
             self._buckets.clear()
-            self._ddp(self._visit_in_reverse).backward()
-        self._gradients = [parameter.grad for parameter in self.parameters]
+            with torch.enable_grad():
+                self._ddp(self._visit_in_reverse).backward()
+        self._exchanging = self.ranks.size > 1
+
+    def _visit_in_reverse(self, _: nn.Module) -> torch.Tensor:
+        return functools.reduce(_Anchor.apply, self._in_model, torch.zeros((), device=self.ranks.device))
+
+    def _build_optimizer(self, factory: OptimizerFactory) -> torch.optim.Optimizer:
+        optimizer = super()._build_optimizer(factory)
+        for weight in WeightTable(self.model, optimizer).outside.values():
+            weight.data = weight.data.to(self.ranks.device)
+        if optimizer.state:  # it may be older than the weights' move, and loading puts it by them
+            optimizer.load_state_dict(optimizer.state_dict())
+        return optimizer
 
     def begin_step(self) -> None:
         super().begin_step()
         self._attach_gradients()
 
     def _attach_gradients(self) -> None:
-        """Put back the views of the buckets, which the user's code may have replaced or set to None."""
-        for parameter, gradient in zip(self.parameters, self._gradients, strict=True):
+        """Put back the buffers, which the user's code may have replaced or set to None."""
+        for parameter, gradient in zip(self.parameters, self._gradients, strict=False):
             if parameter.grad is not gradient:
                 parameter.grad = gradient
-
-    def _visit_in_reverse(self, _: nn.Module) -> torch.Tensor:
-        return functools.reduce(_Anchor.apply, self.parameters, self._zero_loss())
-
-    def _zero_loss(self) -> torch.Tensor:
-        return torch.zeros((), device=self.ranks.device)
 
     def _sum_bucket(self, _: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         if self._exchanging:
@@ -117,34 +136,35 @@ class DDPStrategy(Strategy):
         unchanged.set_result(bucket.buffer())
         return unchanged
 
-    def backward(self, loss: ModelFunction | None, *, last: bool) -> None:
-        def anchored(model: nn.Module) -> torch.Tensor:
-            return _Anchor.apply(loss(model) if loss else self._zero_loss(), *self.parameters)
-
+    def backward(self, loss: ModelFunction, *, last: bool) -> None:
+        if self._ddp is None:
+            loss(self.model).backward()
+            return
         exchanges = last and self._exchanging
         with nullcontext() if exchanges else self._ddp.no_sync():
-            total = self._ddp(anchored)
+            total = self._ddp(lambda model: _Anchor.apply(loss(model), *self._in_model))
             self.in_collective = exchanges
             total.backward()
             self.in_collective = False
             self.waiting.stop()
 
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.close()
-        remove_ddp_hooks(self._ddp)
-        self.model.zero_grad(set_to_none=True)
-
     def exchange(self) -> None:
         if self._exchanging:
-            super().exchange()
+            with self.waiting.running():
+                for bucket in self._buckets.values():
+                    dist.all_reduce(bucket)
+
+    def close(self, *, gather: bool = True) -> None:
+        if self.trains and not self.is_closed:
+            self._free_gradients()
+        super().close()
 
     def gradient_norm(self) -> torch.Tensor:
-        return nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+        return nn.utils.get_total_norm([p.grad for p in self._in_model if p.grad is not None])
 
     def clear_gradients(self) -> None:
-        # The buckets are zeroed in place, since new gradients would be second copies beside them.
-        for bucket in self._buckets.values():
-            bucket.zero_()
+        # The buffers are zeroed in place, since new gradients would be second copies beside them.
+        for buffer in [*self._buckets.values(), *self._gradients[len(self._in_model) :]]:
+            buffer.zero_()
         self._attach_gradients()
         self._used.clear()

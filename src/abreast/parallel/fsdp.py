@@ -7,27 +7,31 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import distribute_tensor
 
-from abreast.cluster.devices import DTYPES
-from abreast.cluster.ranks import Ranks
-from abreast.compat.torch import reduce_scatter_unused_params
+from abreast.cluster.devices import DTYPES, release_memory
+from abreast.compat.torch import forget_fsdp_state, reduce_scatter_unused_params, refresh_fsdp_dtypes
 from abreast.compat.transformers import names_listed_for_fp32
+from abreast.errors import UsageError
 from abreast.options import Precision
 from abreast.parallel.blocks import separable_blocks
+from abreast.parallel.gradient_hooks import refuse_hooks
 from abreast.parallel.layout import Layout
+from abreast.parallel.module_changes import undone_by
+from abreast.parallel.original_weights import OriginalWeights
 from abreast.parallel.packed_linear import pack_4bit_layers
-from abreast.parallel.parameters import parameter_specs, replace_parameters, set_tensor
+from abreast.parallel.parameters import ParameterSpec, parameter_specs, replace_parameters, set_tensor
 from abreast.parallel.randomness import has_layer_drop
 from abreast.parallel.strategy import (
     ForwardWrapper,
     ModelFunction,
-    OptimizerFactory,
     Strategy,
     as_collective_dtype,
 )
+from abreast.parallel.weight_table import WeightTable
+
+_NEED_WHOLE_MATRICES = ("Adafactor", "Muon")
 
 
 def _frozen_fp32_vectors(model: nn.Module, precision: Precision) -> dict[str, nn.Parameter]:
@@ -40,47 +44,41 @@ def _frozen_fp32_vectors(model: nn.Module, precision: Precision) -> dict[str, nn
     }
 
 
+def _on_meta(spec: ParameterSpec) -> torch.Tensor:
+    return torch.empty(spec.shape, dtype=spec.dtype, device="meta")
+
+
 class FSDPStrategy(Strategy):
     """Shards rank 0's model. The models of the other ranks may be on the meta device."""
 
     lockstep = True
     in_collective = True
 
-    def __init__(
-        self,
-        model: nn.Module,
-        ranks: Ranks,
-        optimizer: OptimizerFactory,
-        layout: Layout,
-        precision: Precision,
-    ) -> None:
-        super().__init__(model, ranks)
-        self.averaged_over = ranks.size
-        self._replicas, self._keeps_whole_gradients = layout.replicas, layout.whole_gradients
-        pack_4bit_layers(model, ranks, DTYPES[precision])
+    def _distribute(self, layout: Layout, precision: Precision) -> None:
+        model, ranks = self.model, self.ranks
+        refuse_hooks(model, "sharding it under fsdp", "Use strategy ddp or zero1.")
+        self.averaged_over, self._keeps_whole_gradients = ranks.size, layout.whole_gradients
+        self._unpack = pack_4bit_layers(model, ranks, DTYPES[precision])
+        self._originals = OriginalWeights(model, self._keeps_initial_weights and ranks.rank == 0)
         whole = {name: weight.detach() for name, weight in model.named_parameters() if ranks.rank == 0}
         buffers = dict(model.named_buffers(remove_duplicate=False))
         # Rank 0 says what is tied and of which type, since loading a checkpoint can change both.
-        specs = ranks.gather(parameter_specs(model) if ranks.rank == 0 else [])[0]
-        replace_parameters(
-            model, specs, lambda spec: torch.empty(spec.shape, dtype=spec.dtype, device="meta")
-        )
+        self._specs = ranks.gather(parameter_specs(model) if ranks.rank == 0 else [])[0]
+        replace_parameters(model, self._specs, _on_meta)
         self._root: Any = ForwardWrapper(model)
         unsharded = _frozen_fp32_vectors(model, precision)
-        self._shard(layout, precision, set(unsharded.values()))
+        with undone_by(self._undo, model):
+            self._shard(layout, precision, set(unsharded.values()))
+            self._watch_gradients()
+            self._time_gathers()
         self._root.to_empty(device="cpu" if layout.cpu_offload else ranks.device)
         for name, weight in unsharded.items():
             set_tensor(model, name, nn.Parameter(torch.empty_like(weight, device=ranks.device), False))
         self._broadcast_weights(whole, buffers)
-        self.parameters = [weight for weight in model.parameters() if weight.requires_grad]
-        self._watch_gradients()
-        self._time_gathers()
-        self.optimizer = self.local_optimizer = optimizer(self.parameters)
+        self._shards = dict(model.named_parameters())
 
     def _shard(self, layout: Layout, precision: Precision, unsharded: set[nn.Parameter]) -> None:
-        shape = {"replica": layout.replicas} if layout.replicas > 1 else {}
-        shape["shard"] = self.ranks.size // layout.replicas
-        mesh = init_device_mesh(self.ranks.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+        mesh = self.mesh.for_weights
         # Gathered in fp32, autocast would keep a cast copy of every block until its backward pass.
         gathered = None if precision == "fp32" else DTYPES[precision]
         types = MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False)
@@ -149,20 +147,92 @@ class FSDPStrategy(Strategy):
 
     def _watch_gradients(self) -> None:
         """Record which parameters are used. FSDP zero-fills unused shards, so this hooks gathered ones."""
-        names = {name: weight for name, weight in self._root.named_parameters() if weight.requires_grad}
-        prefixes = {module: prefix for prefix, module in self._root.named_modules()}
+        names = dict.fromkeys(name for name, _ in self.model.named_parameters())
+        prefixes = {module: prefix for prefix, module in self.model.named_modules()}
+        self._members: list[list[str]] = []
+        self._unwatched: list[list[str]] = []
         for unit in self._units:  # the root comes last, and takes what is left
-            own = {
-                name: names.pop(name) for name, _ in unit.named_parameters(prefixes[unit]) if name in names
-            }
-            unit.register_forward_pre_hook(functools.partial(self._watch_unit, own))
+            own = [*names] if unit is self._root else [*dict(unit.named_parameters(prefixes[unit]))]
+            for name in own:
+                del names[name]
+            self._members.append(own)
+            self._unwatched.append([])
+            unit.register_forward_pre_hook(functools.partial(self._watch_unit, self._unwatched[-1]))
 
-    def _watch_unit(self, unwatched: dict[str, nn.Parameter], *_: Any) -> None:
-        while unwatched:
-            name, shard = unwatched.popitem()
-            self._watch(self._root.get_parameter(name), shard)
+    def _watch_unit(self, unwatched: list[str], *_: Any) -> None:
+        for name in [name for name in unwatched if self._shards[name].requires_grad]:
+            unwatched.remove(name)
+            self._watch(self.model.get_parameter(name), self._shards[name])
 
-    def backward(self, loss: ModelFunction | None, *, last: bool) -> None:
+    def _require_supported(self, table: WeightTable) -> None:
+        if (kind := type(self.optimizer).__name__) in _NEED_WHOLE_MATRICES:
+            raise UsageError(
+                f"{kind}'s update needs whole matrices, and would be wrong on shards. Use strategy zero1."
+            )
+        if table.outside:
+            raise UsageError(
+                "The optimizer holds a weight that is not one of the sharded model's, which fsdp cannot "
+                "train. Build it from the parameters that it is given, and make any other module a part of "
+                "the model. Or use strategy ddp."
+            )
+        for name, weight in table.trainable.items():
+            if weight is not self._shards.get(name) or not hasattr(weight, "to_local"):
+                raise UsageError(
+                    f"{name} was not sharded when training began, so fsdp cannot train it now. Make it "
+                    "trainable from the start, or use strategy ddp."
+                )
+        for members in self._members:
+            by_type = {self._shards[name].dtype: name for name in members if name in table.trainable}
+            if len(by_type) > 1:
+                listed = " and ".join(f"{name} in {dtype}" for dtype, name in by_type.items())
+                raise UsageError(
+                    f"fsdp trains the weights of a block in one type, so it cannot train {listed}. "
+                    "Call model.float() first, or use strategy ddp."
+                )
+
+    def _prepare_gradients(self, added: list[torch.Tensor]) -> None:
+        self._hooks.close()
+        for members, unwatched in zip(self._members, self._unwatched, strict=True):
+            unwatched[:] = [name for name in members if name in self.table.trainable]
+        refresh_fsdp_dtypes(self._root)
+
+    def follow_any_changes(self) -> None:
+        self._require_open()
+        super().follow_any_changes()
+
+    def _require_open(self) -> None:
+        if self.is_closed:
+            raise UsageError("The engine is closed, and under fsdp its shards are gone. Build another.")
+
+    def close(self, *, gather: bool = True) -> None:
+        """Leave rank 0's model with whole weights on the host, and the others' on the meta device."""
+        if self.is_closed:
+            return
+        if not (gather or self._keeps_initial_weights):
+            raise UsageError(
+                "Under fsdp, close(gather=False) needs an engine with keep_initial_weights=True."
+            )
+        buffers, values = dict(self.model.named_buffers(remove_duplicate=False)), self._originals.values
+        if gather:
+            values = {name: self._on_first_host(tensor) for name, tensor in (self._shards | buffers).items()}
+        super().close()
+        forget_fsdp_state(self.model)
+        if self.ranks.rank == 0:
+            self._originals.put_back(values, self._shards)
+            self._unpack()
+        else:
+            specs = [s._replace(requires_grad=self._shards[s.owner].requires_grad) for s in self._specs]
+            replace_parameters(self.model, specs, _on_meta)
+            for name, buffer in buffers.items():
+                set_tensor(self.model, name, buffer.to("meta"))
+        self.clear_gradients()
+        if self.trains:
+            self.optimizer.state.clear()
+        self._root, self._units, self._shards, self.parameters = None, [], {}, []
+        self.table = WeightTable(self.model)
+        release_memory(self.ranks.device)
+
+    def backward(self, loss: ModelFunction, *, last: bool) -> None:
         # Gradients that are held back stay unsharded, so that takes a plan with room for them.
         self._holds_back = self._keeps_whole_gradients and not last
         if self._keeps_whole_gradients and last:
@@ -170,6 +240,7 @@ class FSDPStrategy(Strategy):
         self._root(loss).backward()
 
     def run(self, function: ModelFunction) -> Any:
+        self._require_open()
         result = self._root(function)
         self._root.reshard()
         return result
@@ -179,7 +250,7 @@ class FSDPStrategy(Strategy):
         square = nn.utils.get_total_norm([gradient.to_local() for gradient in gradients]).square()
         square = square.to(self.ranks.device)
         dist.all_reduce(square)
-        return (square / self._replicas).sqrt()
+        return (square / self.mesh.replicas).sqrt()
 
     def clear_gradients(self) -> None:
         for weight in self.parameters:

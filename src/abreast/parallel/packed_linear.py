@@ -3,7 +3,7 @@
 bitsandbytes keeps the scales beside the parameter, where FSDP would neither shard nor gather them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,14 +45,16 @@ class PackedLinear(nn.Module):
         self.weight = nn.Parameter(weight, requires_grad=False)
         self.register_parameter("bias", bias)
 
+    def pieces(self) -> list[torch.Tensor]:
+        """These are views, so FSDP frees them with the parameter and fills them for the backward pass."""
+        flat = self.weight.view(torch.uint8)
+        return [flat[each.start : each.end].view(each.dtype).view(each.shape) for each in self._format.pieces]
+
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         import bitsandbytes
 
-        # These are views, so FSDP frees them with the parameter and fills them again for the backward pass.
-        flat, state_of = self.weight.view(torch.uint8), bitsandbytes.functional.QuantState
-        packed, scales, code, *nested = (
-            flat[piece.start : piece.end].view(piece.dtype).view(piece.shape) for piece in self._format.pieces
-        )
+        state_of = bitsandbytes.functional.QuantState
+        packed, scales, code, *nested = self.pieces()
         of_scales = {}
         if nested:
             inner = state_of(nested[0], code=nested[1], **self._format.states[1])
@@ -63,37 +65,52 @@ class PackedLinear(nn.Module):
         return bitsandbytes.matmul_4bit(states.to(dtype), packed.t(), state, bias=bias).to(states.dtype)
 
 
-def pack_4bit_layers(model: nn.Module, ranks: Ranks, gathered: torch.dtype) -> None:
+def pack_4bit_layers(model: nn.Module, ranks: Ranks, gathered: torch.dtype) -> Callable[[], None]:
     """Replace rank 0's 4-bit layers, and the layers of those names on the other ranks. Every rank calls this.
 
-    `gathered` is the type in which FSDP gathers the other weights.
+    `gathered` is the type in which FSDP gathers the other weights. The result undoes this on rank 0.
     """
     own = [name for name, layer in model.named_modules() if _is_4bit(layer)]
     if not (names := ranks.gather(own)[0]):
-        return
-    storage, formats = fsdp_dtype_for_bytes(gathered, ranks.device), {}
+        return lambda: None
+    storage, formats, emptied = fsdp_dtype_for_bytes(gathered, ranks.device), {}, {}
     for name in names if ranks.rank == 0 else ():
         layer: Any = model.get_submodule(name)
         formats[name], flat = _flattened(layer)
         model.set_submodule(name, PackedLinear(formats[name], flat.view(storage), layer.bias))
-        layer.weight = layer.quant_state = None  # they form a cycle with the layer, which would keep them
+        for owner, attribute in _slots(layer):
+            setattr(owner, attribute, torch.empty(0, dtype=getattr(owner, attribute).dtype))
+        emptied[name] = layer
     for name, each in ranks.gather(formats)[0].items():
         if ranks.rank > 0:
             layer = model.get_submodule(name)
             model.set_submodule(name, PackedLinear(each, torch.empty(0, device="meta"), layer.bias))
+
+    def unpack() -> None:
+        for name, layer in emptied.items():
+            packed: Any = model.get_submodule(name)
+            for (owner, attribute), tensor in zip(_slots(layer), packed.pieces(), strict=True):
+                setattr(owner, attribute, tensor.clone())
+            model.set_submodule(name, layer.train(packed.training))
+
+    return unpack
 
 
 def _is_4bit(layer: Any) -> bool:
     return isinstance(layer, nn.Linear) and getattr(layer.weight, "quant_state", None) is not None
 
 
+def _slots(layer: Any) -> list[tuple[Any, str]]:
+    """Return the object and the attribute that hold each of a 4-bit layer's tensors."""
+    state = layer.weight.quant_state
+    nested = [(state.state2, "absmax"), (state.state2, "code"), (state, "offset")] if state.nested else []
+    return [(layer.weight, "data"), (state, "absmax"), (state, "code"), *nested]
+
+
 def _flattened(layer: Any) -> tuple[_Format, torch.Tensor]:
     state = layer.weight.quant_state
-    tensors, states = [layer.weight.data, state.absmax, state.code], [state]
-    if state.nested:
-        tensors += [state.state2.absmax, state.state2.code, state.offset]
-        states.append(state.state2)
-    pieces, flat = _joined([tensor.to(layer.weight.device) for tensor in tensors])
+    states = [state, state.state2] if state.nested else [state]
+    pieces, flat = _joined([getattr(*slot).to(layer.weight.device) for slot in _slots(layer)])
     plain = [
         {name: getattr(each, name) for name in ("shape", "blocksize", "quant_type", "dtype")}
         for each in states

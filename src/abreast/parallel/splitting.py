@@ -26,6 +26,8 @@ class ExampleSize(NamedTuple):
     """Whether it needs a micro-batch of its own."""
     unpadded: bool = False
     """Whether micro-batches hold no padding. That is so for all examples or for none."""
+    lockstep: bool = False
+    """Whether the loss may call collectives, so that all ranks need equally many passes. Also all or none."""
 
 
 @dataclass(frozen=True)
@@ -172,7 +174,7 @@ def padded_tokens(part: MicroBatch, sizes: Sequence[ExampleSize]) -> int:
 
 
 def equalize_counts(shares: list[list[MicroBatch]], sizes: Sequence[ExampleSize]) -> list[list[MicroBatch]]:
-    """Give every rank equally many micro-batches, the largest first, as FSDP needs. Some may be empty."""
+    """Give every rank equally many micro-batches, the largest first, for lockstep. Some may be empty."""
     rounds = max(map(len, shares))
     evened = []
     for share in shares:

@@ -1,6 +1,6 @@
 """Reads and loads model and optimizer state, under names that no strategy or number of ranks changes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import nn
 
 from abreast.errors import UsageError
 from abreast.parallel.strategy import Strategy
+from abreast.parallel.weight_table import WeightTable
 
 Tensors = dict[str, torch.Tensor]
 OptimizerIndex = dict[str, dict[str, dict[str, Any]]]
@@ -17,18 +18,29 @@ A stored tensor has a "dtype" too, where that is not the parameter's.
 """
 
 
-def model_tensors(model: nn.Module) -> Tensors:
-    """Return the trainable weights and the persistent buffers. Frozen weights come with the base model."""
+def model_tensors(model: nn.Module, also: Container[str] = ()) -> Tensors:
+    """Return the trainable weights, those named in `also`, and the persistent buffers.
+
+    The other weights come with the base model.
+    """
     persistent = model.state_dict(keep_vars=True).keys()
-    named = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    named = [(name, each) for name, each in model.named_parameters() if each.requires_grad or name in also]
     named += [(name, buffer) for name, buffer in model.named_buffers() if name in persistent]  # type: ignore[misc]
     return {f"model.{name}": tensor.detach() for name, tensor in named}
 
 
+def trained_tensors(strategy: Strategy, toggled: Iterable[str] = ()) -> Tensors:
+    """Return the buffers and every weight that has been trainable in the run, or is named in `toggled`."""
+    also = strategy.toggled.union(toggled)
+    outside = WeightTable(strategy.model, strategy.optimizer).outside
+    return model_tensors(strategy.model, also) | {
+        name: weight.detach() for name, weight in outside.items() if weight.requires_grad or name in also
+    }
+
+
 def local_state(strategy: Strategy) -> tuple[Tensors, OptimizerIndex]:
     """Return the tensors that this rank is to write, and the index of all ranks' optimizer state."""
-    ranks, local = strategy.ranks, strategy.local_optimizer
-    names: dict[torch.Tensor, str] = {weight: name for name, weight in strategy.model.named_parameters()}
+    ranks, local, names = strategy.ranks, strategy.local_optimizer, strategy.table.names
     state: Tensors = {}
     index: OptimizerIndex = {}
     seen: set[int] = set()
@@ -47,7 +59,7 @@ def local_state(strategy: Strategy) -> tuple[Tensors, OptimizerIndex]:
                 state[f"optimizer.{names[weight]}.{key}"] = value.clone() if id(value) in seen else value
                 seen.add(id(value))
 
-    everywhere, only_here = model_tensors(strategy.model), {}
+    everywhere, only_here = trained_tensors(strategy), {}
     if local is strategy.optimizer:
         everywhere |= state
     else:
@@ -82,9 +94,8 @@ def load_full_state_dict(strategy: Strategy, weights: Mapping[str, torch.Tensor]
 
 
 def restore(strategy: Strategy, index: OptimizerIndex, read_into: Callable[[Tensors], None]) -> None:
-    local = strategy.local_optimizer
-    names: dict[torch.Tensor, str] = {weight: name for name, weight in strategy.model.named_parameters()}
-    tensors, saved = model_tensors(strategy.model), local.state_dict()
+    local, names = strategy.local_optimizer, strategy.table.names
+    tensors, saved = trained_tensors(strategy), local.state_dict()
     weights = [weight for group in local.param_groups for weight in group["params"]]
     for number, weight in enumerate(weights):
         # A parameter that no step has used has no state.

@@ -17,8 +17,11 @@ from abreast.compat.torch import on_gradient
 from abreast.errors import UsageError
 from abreast.options import Precision
 from abreast.parallel.blocks import checkpoint_activations
-from abreast.parallel.gradient_hooks import hooks_held_back, refuse_hooks
+from abreast.parallel.gradient_hooks import hooks_held_back
 from abreast.parallel.layout import Layout
+from abreast.parallel.mesh import Mesh
+from abreast.parallel.module_changes import undone_by
+from abreast.parallel.weight_table import WeightTable
 
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 ModelFunction = Callable[[nn.Module], Any]
@@ -43,11 +46,8 @@ class ForwardWrapper(nn.Module):
 
 
 class Strategy(ABC):
-    optimizer: torch.optim.Optimizer
-    local_optimizer: torch.optim.Optimizer
-    """The optimizer that holds this rank's state. Under ZeRO-1, `optimizer` is a wrapper around it."""
-    parameters: list[nn.Parameter]
-    """The trainable parameters."""
+    """Spreads a model over the ranks. Every rank builds one, and makes the same calls."""
+
     lockstep = False
     """Whether every forward pass is a collective, so that all ranks need equally many."""
     in_collective = False
@@ -55,16 +55,106 @@ class Strategy(ABC):
     averaged_over = 1
     """The number by which the strategy has already divided the summed gradients."""
 
-    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
-        self.model = model
-        self.ranks = ranks
+    def __init__(
+        self,
+        model: nn.Module,
+        ranks: Ranks,
+        layout: Layout,
+        precision: Precision,
+        optimizer: OptimizerFactory | None,
+        keep_initial_weights: bool = False,
+    ) -> None:
+        """Without an `optimizer` it only evaluates. `keep_initial_weights` is for `close(gather=False)`."""
+        self.model, self.ranks, self.mesh = model, ranks, Mesh.of(ranks, layout)
         self.waiting = Stopwatch(ranks.device)
+        self.parameters: list[nn.Parameter] = []
+        """The trainable parameters, with those outside the model."""
+        self.outside: list[nn.Parameter] = []
+        """The trainable parameters that only the optimizer holds."""
+        self.toggled: set[str] = set()
+        """The names of the weights that have been frozen or thawed during the run."""
+        self.before_change: Callable[[WeightTable], None] = lambda table: None
+        """Called with the new weights before `follow_changes` takes them on. It may refuse them."""
+        self.is_closed = False
+        self._keeps_initial_weights = keep_initial_weights
+        self._optimizer: torch.optim.Optimizer | None = None
         self._used: set[int] = set()
         """The ids of parameters, since a tensor's hash is a call into Python."""
-        self._hooks: list[ExitStack] = []
+        self._hooks, self._undo = ExitStack(), ExitStack()
+        self._distribute(layout, precision)
+        if layout.activation_checkpointing:
+            with undone_by(self._undo, model):
+                checkpoint_activations(model)
+        self.table = WeightTable(model)
         self._modules = list(model.modules())
         definers = {getattr(module.train, "__module__", None) for module in self._modules}
         self._overrides_train = not definers <= {nn.Module.__module__, "transformers.modeling_utils"}
+        if optimizer is not None:
+            try:
+                self._optimizer = self._build_optimizer(optimizer)
+                self.follow_changes()
+                self.require_trainable()
+            except UsageError:  # the caller may try again with this model
+                self.close(gather=not keep_initial_weights)
+                raise
+
+    @abstractmethod
+    def _distribute(self, layout: Layout, precision: Precision) -> None:
+        """Put rank 0's weights and buffers on the devices."""
+
+    def _build_optimizer(self, factory: OptimizerFactory) -> torch.optim.Optimizer:
+        try:
+            return factory(list(self.table.trainable.values()))
+        except ValueError:  # which is how torch refuses an empty list
+            self.require_trainable()
+            raise
+
+    def require_trainable(self) -> None:
+        if not self.table.trainable:
+            raise UsageError(
+                "The model has no parameter that requires a gradient, so there is nothing to train."
+            )
+
+    @property
+    def trains(self) -> bool:
+        return self._optimizer is not None
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        if self._optimizer is None:
+            raise UsageError(
+                "This engine has no optimizer, so it only evaluates. Build one with an optimizer."
+            )
+        return self._optimizer
+
+    @property
+    def local_optimizer(self) -> torch.optim.Optimizer:
+        """The optimizer that holds this rank's state. Under ZeRO-1, `optimizer` is a wrapper around it."""
+        return self.optimizer
+
+    def follow_changes(self) -> None:
+        """Go on with the weights that are now trainable, and those that the optimizer now holds."""
+        old, new = self.table, WeightTable(self.model, self.optimizer)
+        new.require_same_on_all(self.ranks)
+        self._require_supported(new)
+        self.before_change(new)
+        self.toggled |= (old.trainable.keys() ^ new.trainable.keys()) & old.named.keys()
+        self.table, self.parameters = new, list(new.trainable.values())
+        self.outside = [weight for weight in new.outside.values() if weight.requires_grad]
+        with hooks_held_back(self.parameters):
+            self._prepare_gradients([weight for weight in new.names if weight not in old.names])
+
+    def follow_any_changes(self) -> None:
+        """Ask all ranks whether their weights have changed, and follow if so."""
+        if self.ranks.any_rank([self.table.is_outdated() and not self.is_closed])[0]:
+            self.follow_changes()
+
+    def _require_supported(self, table: WeightTable) -> None:  # noqa: B027 (most strategies train any weights)
+        """Refuse weights that this strategy would not train as a plain loop does."""
+
+    @abstractmethod
+    def _prepare_gradients(self, added: list[torch.Tensor]) -> None:
+        """Get ready to train `parameters`. `added` are the weights that `_distribute` did not see."""
 
     def used(self) -> list[bool]:
         """Return, for each of `parameters`, whether it got a gradient on this rank in this step."""
@@ -81,7 +171,7 @@ class Strategy(ABC):
 
     def _watch(self, leaf: torch.Tensor, parameter: torch.Tensor) -> None:
         """Mark `parameter` as used whenever `leaf` gets a gradient."""
-        self._hooks.append(on_gradient(leaf, functools.partial(self._used.add, id(parameter))))
+        self._hooks.enter_context(on_gradient(leaf, functools.partial(self._used.add, id(parameter))))
 
     def run(self, function: ModelFunction) -> Any:
         """Call `function` on the model without training it."""
@@ -90,16 +180,16 @@ class Strategy(ABC):
     def weights(self, names: Container[str] | None) -> dict[str, torch.Tensor]:
         """Return the full tensors on rank 0's CPU, and an empty dict elsewhere. Every rank must call this."""
 
-        @functools.cache  # so that tied weights stay one tensor
-        def gather(tensor: Any) -> torch.Tensor:
-            full = tensor.detach()
-            if hasattr(full, "full_tensor"):
-                full = full.to(self.ranks.device).full_tensor()
-            return full.cpu() if self.ranks.rank == 0 else torch.empty(0)
-
+        gather = functools.cache(self._on_first_host)  # so that tied weights stay one tensor
         state = self.model.state_dict(keep_vars=True)
         gathered = {name: gather(tensor) for name, tensor in state.items() if names is None or name in names}
         return gathered if self.ranks.rank == 0 else {}
+
+    def _on_first_host(self, tensor: Any) -> torch.Tensor:
+        full = tensor.detach()
+        if hasattr(full, "full_tensor"):
+            full = full.to(self.ranks.device).full_tensor()
+        return full.cpu() if self.ranks.rank == 0 else torch.empty(0)
 
     def set_training(self, is_training: bool) -> None:
         """Set the mode of the model, and that of an optimizer which has modes, as a schedule-free one has."""
@@ -108,7 +198,7 @@ class Strategy(ABC):
         # Setting the modes that the modules have already would hold up the host in every step.
         elif self._overrides_train or not all(module.training for module in self._modules):
             self.model.train()
-        if callable(switch := getattr(self.optimizer, "train" if is_training else "eval", None)):
+        if callable(switch := getattr(self._optimizer, "train" if is_training else "eval", None)):
             switch()
 
     def begin_step(self) -> None:
@@ -116,21 +206,26 @@ class Strategy(ABC):
         self.set_training(True)
 
     @abstractmethod
-    def backward(self, loss: ModelFunction | None, *, last: bool) -> None:
-        """Add the gradient of `loss`, if any. After the last call, gradients are sums over all ranks."""
-
-    def close(self) -> None:
-        """Leave the model as a plain one."""
-        raise UsageError(
-            "A model that fsdp has sharded cannot be trained anew. Load it again, or give model_init."
-        )
+    def backward(self, loss: ModelFunction, *, last: bool) -> None:
+        """Add the gradient of `loss`. After the last call, the model's gradients are sums over all ranks."""
 
     def exchange(self) -> None:
-        """Sum over all ranks the gradients that are there, in the place of a last backward pass."""
-        self.backward(None, last=True)
+        """Sum the model's gradients in the place of a last backward pass. No rank in `lockstep` skips one."""
+        raise NotImplementedError
+
+    def sum_outside_gradients(self) -> None:
+        for weight in self.outside if self.ranks.size > 1 else ():
+            dist.all_reduce(weight.grad)
+
+    def close(self, *, gather: bool = True) -> None:
+        """Leave the model a plain one. Without `gather`, no other rank is needed."""
+        self._hooks.close()
+        self._undo.close()
+        self.is_closed = True
 
     @abstractmethod
-    def gradient_norm(self) -> torch.Tensor: ...
+    def gradient_norm(self) -> torch.Tensor:
+        """Return the norm of the model's gradients. As in transformers, those outside it do not count."""
 
     @abstractmethod
     def clear_gradients(self) -> None: ...
@@ -144,12 +239,5 @@ _STRATEGIES = {
 }
 
 
-def build_strategy(
-    model: nn.Module, ranks: Ranks, layout: Layout, optimizer: OptimizerFactory, precision: Precision
-) -> Strategy:
-    if layout.activation_checkpointing:
-        checkpoint_activations(model)
-    if layout.strategy == "fsdp":
-        refuse_hooks(model, "sharding it under fsdp", "Use strategy ddp or zero1.")
-    with hooks_held_back(model.parameters()):
-        return pkgutil.resolve_name(_STRATEGIES[layout.strategy])(model, ranks, optimizer, layout, precision)
+def strategy_class(layout: Layout) -> type[Strategy]:
+    return pkgutil.resolve_name(_STRATEGIES[layout.strategy])

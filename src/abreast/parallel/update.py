@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -106,8 +107,14 @@ def apply_gradients(
     """
     local = strategy.local_optimizer
     norm = strategy.gradient_norm().to(divisor) / divisor
+    outside: list[Any] = [weight.grad for weight in strategy.outside]
+    if outside:  # they are no part of the norm, but an overflow in them must skip the step too
+        norm = norm + 0 * nn.utils.get_total_norm(outside).to(norm)
     if max_grad_norm:
-        divisor = divisor * ((norm + 1e-6) / max_grad_norm).clamp(min=1)
+        excess = ((norm + 1e-6) / max_grad_norm).clamp(min=1)
+        divisor = divisor * excess
+        for gradient in outside:  # which are not clipped
+            gradient.mul_(excess)
     divisor = divisor.to(strategy.parameters[0].device)  # which is the CPU under offload
     is_fused = isinstance(local, torch.optim.Adam) and all(group["fused"] for group in local.param_groups)
     with _without_gradients([p for p, used in zip(strategy.parameters, was_used, strict=True) if not used]):
