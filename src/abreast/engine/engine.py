@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,22 +27,22 @@ from abreast.cluster.timeouts import set_ddp_timeout
 from abreast.engine.checkpointer import Checkpointer
 from abreast.engine.examples import LazyExample, LazyExamples, Length
 from abreast.engine.mechanics import Mechanics, mechanics_for_loop
+from abreast.engine.passes import Collate
 from abreast.engine.state import EngineState
-from abreast.engine.step import Collate, Loss, StepRunner, checked_loss
+from abreast.engine.step import Loss, StepRunner, SummedStep, checked_loss
 from abreast.engine.store_lock import StoreLock
 from abreast.errors import UsageError
 from abreast.models.any_module import save_weights
 from abreast.models.float16 import refuse_trained_float16
-from abreast.models.model_object import require_trainable_module
+from abreast.models.model_object import require_plain_module
 from abreast.options import resolve
 from abreast.parallel.randomness import epoch_order
 from abreast.parallel.state import load_full_state_dict
-from abreast.parallel.strategy import OptimizerFactory, build_strategy
+from abreast.parallel.strategy import OptimizerFactory, strategy_class
 from abreast.parallel.update import StepResult
 
 T = TypeVar("T")
 
-_NEED_WHOLE_MATRICES = ("Adafactor", "Muon")
 _CHECKPOINTS_KEPT = 2
 """The newest, and one to fall back on."""
 
@@ -62,11 +63,13 @@ class Engine:
     Every rank builds one, and makes the same calls with the same data. `docs/python.md` has the details.
 
     optimizer: parameters -> optimizer. It is called once the model has been spread over the devices.
+        With None, the engine only evaluates.
     loss: (model, batch) -> (summed loss, number of targets).
     collate: list of examples -> batch. The engine moves the batch to the device.
     batch_size: examples in a step, over all devices.
     length: example -> tokens, to balance the devices. By default that of its `input_ids`, or else 1.
     scheduler: optimizer -> scheduler, which is stepped after each step that fp16 does not skip.
+    keep_initial_weights: under fsdp, keep them on rank 0's host, for `close(gather=False)`.
 
     `mechanics`, `runner` and `state` are for abreast's own loop, which has a plan, and may change.
     """
@@ -75,7 +78,7 @@ class Engine:
         self,
         model: nn.Module,
         *,
-        optimizer: OptimizerFactory,
+        optimizer: OptimizerFactory | None,
         loss: Loss,
         collate: Collate,
         batch_size: int = 32,
@@ -91,6 +94,7 @@ class Engine:
         cpu_offload: bool = False,
         memory_limit: int | str | None = None,
         ddp_timeout: float | None = None,
+        keep_initial_weights: bool = False,
         mechanics: Mechanics | None = None,
     ) -> None:
         _require_factories(optimizer, scheduler)
@@ -122,17 +126,13 @@ class Engine:
         self._within_limit = functools.partial(limited_memory, ranks.device, settings.memory_limit)
         with self._within_limit():
             if mechanics is None:
-                require_trainable_module(model)
-                refuse_trained_float16(model)
-                mechanics, notices = mechanics_for_loop(model, settings, ranks)
+                require_plain_module(model)
+                if optimizer is not None:
+                    refuse_trained_float16(model)
+                mechanics, notices = mechanics_for_loop(model, settings, ranks, trains=optimizer is not None)
                 self._notify(*notices)
-            self._strategy = build_strategy(model, ranks, mechanics.layout, optimizer, mechanics.precision)
-        if (
-            mechanics.layout.strategy == "fsdp"
-            and (name := type(self.optimizer).__name__) in _NEED_WHOLE_MATRICES
-        ):
-            raise UsageError(
-                f"{name}'s update needs whole matrices, and would be wrong on shards. Use strategy zero1."
+            self._strategy = strategy_class(mechanics.layout)(
+                model, ranks, mechanics.layout, mechanics.precision, optimizer, keep_initial_weights
             )
         self.runner = StepRunner(self._strategy, mechanics, settings.max_grad_norm, settings.seed)
         self.state = EngineState(
@@ -143,6 +143,10 @@ class Engine:
             settings.model_dump(include={"batch_size", "shuffle", "seed"}),
         )
         self._has_stepped = False
+        self._expected: str | None = "begin_step"
+        """The call that comes next in a step. None while one of them runs."""
+        self._step: Step
+        self._summed: SummedStep
         self._checkpointers: dict[str, Checkpointer] = {}
         self._locks: dict[str, StoreLock] = {}
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
@@ -207,9 +211,19 @@ class Engine:
 
     def train_step(self, step: Step) -> StepResult:
         """Make one update. The result's `loss`, `grad_norm` and the rest are the same on every rank."""
+        self.begin_step(step)
+        self.backward()
+        return self.finish_step()
+
+    def begin_step(self, step: Step) -> None:
+        """Open a step. `backward` and `finish_step` follow, and the three do what `train_step` does."""
+        self._require_turn("begin_step", "begin_step")
+        if self._strategy.is_closed or not self._strategy.trains:
+            cause = "is closed" if self._strategy.is_closed else "has no optimizer"
+            raise UsageError(f"This engine {cause}, so it cannot train. Build another.")
         if not isinstance(step, Step):
             raise UsageError(
-                f"train_step takes what engine.steps(examples, epoch) yields, not a {type(step).__name__}."
+                f"A step is what engine.steps(examples, epoch) yields, not a {type(step).__name__}."
             )
         if self._save_before_exit:
             self._exit_if_signalled(self._save_before_exit)
@@ -217,16 +231,35 @@ class Engine:
             self._ranks.barrier()  # the ranks' preparations may have taken very different times
             note_first_step()
             self._has_stepped = True
-        state, progress, layout = self.state, self.state.progress, self.runner.layout
-        with self.runner.stopwatch.running(), self._within_limit():
-            result = self.runner.train(
-                progress.steps + 1, step.examples, self._collate, self._loss, state.settle_schedule
-            )
-        note_progress()
+        self._step, self._expected = step, "backward"
+
+    def backward(self) -> None:
+        """Run the open step's forward and backward passes, and sum the gradients over all ranks."""
+        number, layout = self.state.progress.steps + 1, self.runner.layout
+        with self._turn("backward", then="finish_step"):
+            self.runner.stopwatch.start()
+            self._summed = self.runner.backward(number, self._step.examples, self._collate, self._loss)
+            self.state.settle_schedule()  # it may wait, so it comes when the passes are queued
         if self.runner.layout != layout:
             budget = f"micro_batch_tokens {self.runner.layout.micro_batch_tokens}"
             budget += " and no CUDA graphs" * layout.graph_pool
-            self._notify(f"Step {result.step} ran out of memory, and was redone with {budget}.")
+            self._notify(f"Step {number} ran out of memory, and was redone with {budget}.")
+
+    def finish_step(
+        self,
+        before_update: Callable[[], object] | None = None,
+        after_update: Callable[[], object] | None = None,
+    ) -> StepResult:
+        """Clip the gradients, step the optimizer, clear the gradients and step the scheduler.
+
+        The two functions are called around the optimizer's step. While they run, each `weight.grad` is the
+        clipped gradient of the step's mean loss, or None if no rank used the weight.
+        """
+        with self._turn("finish_step", then="begin_step"):
+            result = self.runner.update(self._summed, before_update, after_update)
+            self.runner.stopwatch.stop()
+        note_progress()
+        step, state, progress = self._step, self.state, self.state.progress
         progress.steps, progress.epoch, progress.examples = result.step, step.epoch, step.end
         progress.finished_epochs = step.epoch + 1 if step.end == progress.epoch_size else step.epoch
         state.require_finite()  # of the step before this one
@@ -292,6 +325,7 @@ class Engine:
 
     def save_checkpoint(self, folder: str | os.PathLike[str], **state: Any) -> None:
         """Called on every rank. Stores all that resuming needs, with the loop's own `state` as JSON."""
+        self._require_turn("save_checkpoint", "begin_step")
         try:
             json.dumps(state)
         except (TypeError, ValueError) as error:
@@ -302,6 +336,7 @@ class Engine:
 
     def load_checkpoint(self, folder: str | os.PathLike[str]) -> dict[str, Any]:
         """Called on every rank. Resumes from the newest sound checkpoint, if any, and returns its `state`."""
+        self._require_turn("load_checkpoint", "begin_step")
         self._loop_state = self._checkpointer(folder).resume_loop(self._notify)
         return dict(self._loop_state)
 
@@ -319,11 +354,37 @@ class Engine:
         defer_stops()
         discard_closed_output()  # or the loop's next print would end it before the save
 
-    def close(self) -> None:
-        """Take the engine's hooks and gradients off the model, and unlock its folders of checkpoints."""
+    def close(self, *, gather: bool = True) -> None:
+        """Leave the model a plain module again, and unlock the folders of checkpoints.
+
+        Under fsdp every rank calls this, and rank 0's model gets the whole trained weights on the host.
+        With `gather=False` no other rank is needed, and it gets the weights that it began with.
+        """
         self._locks.clear()
-        self._strategy.close()
+        self._strategy.close(gather=gather)
+        self._expected = "begin_step"
         self.runner.free_graphs()  # they hold the gradients too
+
+    def _require_turn(self, call: str, turn: str) -> None:
+        if self._expected != turn:
+            due = f"{self._expected} comes next" if self._expected else "the engine is inside a step"
+            raise UsageError(
+                f"{call} was called out of order: {due}. A step is begin_step, backward and finish_step."
+            )
+
+    @contextmanager
+    def _turn(self, call: str, then: str) -> Iterator[None]:
+        """Run one part of a step. If it fails, the step is dropped, so that another can begin."""
+        self._require_turn(call, call)
+        self._expected = None
+        try:
+            with self._within_limit():
+                yield
+        except BaseException:
+            self._expected = "begin_step"
+            self._strategy.clear_gradients()
+            raise
+        self._expected = then
 
     def _exit_if_signalled(self, save: Callable[[], None]) -> None:
         # Before a step rather than after one, so that the loop's own work on the last step is done.
@@ -361,7 +422,9 @@ def _print_notice(notice: str) -> None:
 
 
 def _require_factories(optimizer: Any, scheduler: Any) -> None:
-    if not callable(optimizer):
+    if optimizer is None and scheduler is not None:
+        raise UsageError("A scheduler needs an optimizer, and optimizer is None.")
+    if optimizer is not None and not callable(optimizer):
         raise UsageError(
             "optimizer must be a function, since it is built after the model is spread over the devices: "
             "optimizer=lambda parameters: torch.optim.AdamW(parameters, 1e-4)"
