@@ -5,11 +5,13 @@ Unlike a pipe, a file never makes a worker wait for a slow terminal, and it outl
 
 import json
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 MAILBOX_VARIABLE = "ABREAST_MAILBOX"
+LINGER_SECONDS = 1.0
 
 Event = dict[str, Any]
 OnEvent = Callable[[Event], None]
@@ -22,11 +24,14 @@ class Mailbox:
         self.folder = folder
         # Shared by all workers of the node.
         self.call = folder.parent / "call"  # the pickled function and its arguments
+        self.next_call = folder.parent / "next-call"  # the same, for workers that serve many calls
         self.may_defer = folder.parent / "may-defer"  # exists if the launcher gives workers time to stop
         self.stop_request = folder.parent / "stop"  # exists once a signal has asked the job to stop
         self.release = folder.parent / "release"  # exists once every rank has returned
         # This worker's own.
         self.deferring = folder / "deferring"  # exists once the worker has called `defer_stops`
+        self.orders = folder / "orders"  # a FIFO, with a line for each `next_call`
+        self.busy = folder / "busy"  # exists until the worker has cleaned up after that call
         self.events = folder / "events"
         self.samples = folder / "samples"
         self.progress = folder / "progress"
@@ -48,6 +53,12 @@ class Mailbox:
     def signal_file(self, number: int) -> Path:
         """Return the file that exists once a worker has deferred that signal."""
         return self.folder.parent / f"signal-{number:d}"
+
+    def wait_for_release(self) -> None:
+        """Keep our connections open briefly for slower peers, but not so long that one hangs on us."""
+        deadline = time.monotonic() + LINGER_SECONDS
+        while not self.release.exists() and time.monotonic() < deadline:
+            time.sleep(0.005)
 
 
 class EventReader:

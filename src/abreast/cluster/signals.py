@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import select
 import signal
 import threading
 import time
@@ -32,6 +33,11 @@ class Interrupted(AbreastError):
 
     def __str__(self) -> str:
         return self._message
+
+
+def stop_exception(number: int) -> BaseException:
+    """Return the exception by which that signal ends the user's script."""
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
 @contextlib.contextmanager
@@ -89,7 +95,7 @@ def _defer_stops() -> contextlib.ExitStack | None:
             mailbox.signal_file(number).touch()
             mailbox.stop_request.touch()
         elif _deferred and time.monotonic() > _deferred[0][1] + DUPLICATE_SECONDS:
-            raise SystemExit(128 + number)
+            raise stop_exception(number)
         _deferred.append((number, time.monotonic()))
 
     # A pool ends its children with SIGTERM, which must neither spare them nor stop the job.
@@ -108,6 +114,37 @@ def stop_signal() -> int | None:
     if MAILBOX_VARIABLE in os.environ and (request := Mailbox.of_this_worker().stop_request).exists():
         return int(request.read_text() or signal.SIGTERM)
     return None
+
+
+class SignalWatch(contextlib.ExitStack):
+    """Shows another thread the signals for the main thread, which handles none while in a collective."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._received, self._sent = os.pipe()
+        self.callback(os.close, self._received)
+        self.callback(os.close, self._sent)
+        os.set_blocking(self._sent, False)
+        self._earlier, self._deferred_at = -1, math.inf
+        if threading.current_thread() is threading.main_thread():
+            self._earlier = signal.set_wakeup_fd(self._sent)
+            self.callback(signal.set_wakeup_fd, self._earlier)
+
+    def wait(self, seconds: float) -> int | None:
+        """Sleep until woken, or for `seconds`. Return a signal whose handler is to raise, if one came."""
+        poller = select.poll()
+        poller.register(self._received, select.POLLIN)
+        if not poller.poll(seconds * 1000) or not (number := os.read(self._received, 1)[0]):
+            return None
+        if self._earlier != -1:  # asyncio's
+            os.write(self._earlier, bytes([number]))
+        if _is_deferring and number in STOP_SIGNALS:
+            self._deferred_at = min(self._deferred_at, time.monotonic())
+            return number if time.monotonic() > self._deferred_at + DUPLICATE_SECONDS else None
+        return number if signal.getsignal(number) is signal.default_int_handler else None
+
+    def wake(self) -> None:
+        os.write(self._sent, b"\0")
 
 
 def handled_signals(numbers: Sequence[int], handler: Callable[[int], None]) -> contextlib.ExitStack:

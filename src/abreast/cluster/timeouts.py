@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 DDP_TIMEOUT_VARIABLE = "ABREAST_DDP_TIMEOUT"
-_LONGEST_SECONDS = 1e9  # torch counts nanoseconds in 64 bits
+LONGEST_SECONDS = 1e9  # torch counts nanoseconds in 64 bits
 
 
 def given_ddp_timeout() -> float | None:
@@ -31,7 +31,7 @@ def set_ddp_timeout(seconds: float | None) -> None:
 
     c10d: Any = torch.distributed.distributed_c10d
     os.environ[DDP_TIMEOUT_VARIABLE] = str(seconds)
-    timeout = timedelta(seconds=min(seconds, _LONGEST_SECONDS))
+    timeout = timedelta(seconds=min(seconds, LONGEST_SECONDS))
     c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
     if c10d.is_initialized():
         from abreast.compat.torch import set_default_group_timeout  # only here: torch may still be importing
@@ -44,6 +44,13 @@ def call_within(seconds: float, function: Callable[[], T], otherwise: Exception)
 
     A stuck collective cannot be interrupted, so it is left behind in a thread that nothing waits for.
     """
+    if not wait([outcome := in_thread(function)], seconds).done:
+        raise otherwise
+    return outcome.result()
+
+
+def in_thread(function: Callable[[], T], then: Callable[[], object] = lambda: None) -> Future[T]:
+    """Call `function`, and after it `then`, in a thread that the interpreter does not wait for at exit."""
     outcome: Future[T] = Future()
 
     def call() -> None:
@@ -51,8 +58,7 @@ def call_within(seconds: float, function: Callable[[], T], otherwise: Exception)
             outcome.set_result(function())
         except BaseException as error:
             outcome.set_exception(error)
+        then()
 
     threading.Thread(target=call, daemon=True).start()
-    if not wait([outcome], seconds).done:
-        raise otherwise
-    return outcome.result()
+    return outcome

@@ -37,7 +37,7 @@ POLL_SECONDS = 0.02
 EXIT_SECONDS = 10.0  # for the threads and exit handlers of workers that have ended
 TEARDOWN_SECONDS = 60.0  # for scripts that have finished to close their files
 INTERRUPT_SECONDS = 30.0  # for a script after Ctrl-C, which a rank in a collective never sees
-ACKNOWLEDGE_SECONDS = 2.0  # for a signalled node to on_message that the others know; its link may be down
+ACKNOWLEDGE_SECONDS = 2.0  # for a signalled node to hear that the others know; its link may be down
 
 
 def run_workers(
@@ -58,9 +58,7 @@ def run_workers(
     `hang_timeout` seconds without `note_progress` on any rank, after the first step, are a `TransientError`.
     So is a first step that has begun (`note_first_step`) and lasts that long, and 12 minutes at least.
     """
-    log_files, hang_timeout = _gather_logs_and_timeout(launch, hang_timeout)
-    store_port = launch.nodes.open_worker_store() if launch.nodes.count > 1 else None
-    status, tee = JobStatus(launch), Tee()
+    tee = Tee()
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(collected_signals())
         job_folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="abreast-"))).absolute()
@@ -70,29 +68,21 @@ def run_workers(
             WorkerProcess(Mailbox(job_folder / f"rank-{number}"), launch.log_file(number), tee, code)
             for number in launch.ranks
         ]
-        first = ranks[0].mailbox
+        monitor = Monitor(launch, ranks, on_event, signals, hang_timeout)
+        first, status = ranks[0].mailbox, monitor.status
         if launch.stop_seconds > 0:
             first.may_defer.touch()
         write_call(first.call, function, args, launch.environment.get("PYTHONPATH", os.getenv("PYTHONPATH")))
         if code != "ours" and launch.nodes.shows_output:
             stack.enter_context(tee.connected(first, ranks[0].log_file))
 
-        with running_workers(launch, ranks, job_folder, store_port, register_pid):
-            monitor = Monitor(launch, ranks, status, on_event, signals, hang_timeout)
+        with running_workers(launch, ranks, job_folder, register_pid):
             monitor.run()
         is_complete = blame.have_returned(status.endings) and not (status.signals or signals)
         has_results = is_complete and code != "script"
         results = [pickle.loads(rank.mailbox.result.read_bytes()) for rank in ranks if has_results]
 
-    signals = status.signals + signals
-    if monitor.hangs.fatal and not signals:
-        raise hang_error(monitor.hangs.fatal, log_files)
-    if blame.has_failed(status.endings) and not blame.is_explained_by(signals, status.endings):
-        if not signals:
-            launch.nodes.gather(None)  # the real cause may be a lost node, which takes longer to show
-        raise job_error(status.endings, monitor.hangs.stacks_at_failure, launch, log_files, bool(signals))
-    if signals:
-        raise Interrupted(signals[0])
+    monitor.raise_if_failed()
     return results
 
 
@@ -116,25 +106,25 @@ class Monitor:
         self,
         launch: Launch,
         ranks: list[WorkerProcess],
-        status: JobStatus,
         on_event: OnEvent,
         signals: list[int],
         hang_timeout: float | None,
     ) -> None:
-        self._launch, self._ranks, self._status, self._on_event = launch, ranks, status, on_event
-        self._signals = signals
+        self._launch, self._ranks, self._on_event, self._signals = launch, ranks, on_event, signals
+        self._log_files, hang_timeout = _gather_logs_and_timeout(launch, hang_timeout)
+        self.status = JobStatus(launch)
         self._tee, self._code = ranks[0].tee, ranks[0].code
         self._stop_by = math.inf
-        self.hangs = HangDetector(launch, ranks, status, hang_timeout, self._announce)
+        self._hangs = HangDetector(launch, ranks, self.status, hang_timeout, self._announce)
         self._drift = DriftDetector(launch.world_size, self._announce)
 
     def run(self) -> None:
         """Monitor the workers until the job is over, then stop them."""
         is_script = self._code == "script"
         with handled_signals(USER_SIGNALS, self._forward_signal) if is_script else contextlib.nullcontext():
-            while self._poll():
+            while self.poll():
                 self._tee.pump(POLL_SECONDS)
-            if blame.have_returned(self._status.endings):
+            if blame.have_returned(self.status.endings):
                 self._ranks[0].mailbox.release.touch()
                 self._wait_for_exit(self._ranks, TEARDOWN_SECONDS if is_script else EXIT_SECONDS)
             elif is_script:  # let its exit handlers run, since a tracker's records the failure
@@ -146,9 +136,23 @@ class Monitor:
         for text in self._drift.final_warnings():
             self._announce({"kind": "warning", "text": text, "is_final": True})
 
-    def _poll(self) -> bool:
+    def raise_if_failed(self) -> None:
+        """Raise the error of a job that is over, unless every rank has returned."""
+        signals, endings = self.status.signals + self._signals, self.status.endings
+        if self._hangs.fatal and not signals:
+            raise hang_error(self._hangs.fatal, self._log_files)
+        if blame.has_failed(endings) and not blame.is_explained_by(signals, endings):
+            if not signals:
+                self._launch.nodes.gather(None)  # the real cause may be a lost node, which shows later
+            raise job_error(
+                endings, self._hangs.stacks_at_failure, self._launch, self._log_files, bool(signals)
+            )
+        if signals:
+            raise Interrupted(signals[0])
+
+    def poll(self) -> bool:
         """Poll the workers and the other nodes once. Return False when a node has declared the job over."""
-        status, signals = self._status, self._signals
+        status, signals = self.status, self._signals
         for number, rank in zip(self._launch.ranks, self._ranks, strict=True):
             rank.poll()
             for sample in rank.samples.read_new() if self._launch.world_size > 1 else ():
@@ -156,7 +160,7 @@ class Monitor:
         status.add_signals(signals + self._signals_to_workers())
         status.add_endings([rank.ending for rank in self._ranks])
         for node, message in status.update():
-            self.hangs.on_message(node, message)
+            self._hangs.on_message(node, message)
             self._drift.on_message(node, message)
         now = time.monotonic()
         all_signals = status.signals + signals
@@ -167,13 +171,13 @@ class Monitor:
         self._deliver_events()
         if status.is_closed or (signals and now >= self._stop_by + ACKNOWLEDGE_SECONDS):
             return False
-        self.hangs.poll(is_stopping=bool(all_signals))
-        if self.hangs.fatal or self._is_decided(all_signals, now) or now >= self._stop_by:
+        self._hangs.poll(is_stopping=bool(all_signals))
+        if self._hangs.fatal or self._is_decided(all_signals, now) or now >= self._stop_by:
             status.close()
         return True
 
     def _is_decided(self, signals: list[int], now: float) -> bool:
-        endings = self._status.endings
+        endings = self.status.endings
         if not blame.has_failed(endings):
             return None not in endings
         if self._code == "script" and None in endings and blame.is_explained_by(signals, endings):

@@ -38,7 +38,7 @@ def run_with_restarts(
     assert options.devices
     use_gpus, ddp_timeout = not options.use_cpu, options.given_ddp_timeout
     launch = Launch(options.devices, use_gpus, log_dir, variables, SECONDS_TO_SAVE, nodes, ddp_timeout)
-    on_event = functools.partial(_show_event, nodes)
+    on_event = functools.partial(show_event, nodes)
     run = functools.partial(run_workers, on_event=on_event, hang_timeout=options.hang_timeout, code=code)
     for restarts in range(options.max_restarts):
         try:
@@ -51,7 +51,7 @@ def run_with_restarts(
     return run(launch, *make_call(options.max_restarts))
 
 
-def _show_event(nodes: Nodes, event: Event) -> None:
+def show_event(nodes: Nodes, event: Event) -> None:
     match event["kind"]:
         case "warning":
             tell(f"{'final warning' if event.get('is_final') else 'warning'}: {event['text']}", nodes)

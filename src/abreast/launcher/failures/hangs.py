@@ -16,7 +16,7 @@ from abreast.launcher.failures.job_status import JobStatus
 from abreast.launcher.failures.stack_summary import ranks_are, summarize_stacks
 from abreast.launcher.workers.frames import StackFrame
 from abreast.launcher.workers.launch import Launch
-from abreast.launcher.workers.process import WorkerProcess
+from abreast.launcher.workers.process import CallerRank, WorkerProcess
 from abreast.launcher.workers.stacks import RankStack, collect_stacks
 
 FIRST_REPORT_SECONDS = 180.0
@@ -76,10 +76,11 @@ class HangDetector:
         now, endings = time.monotonic(), self._status.endings
         has_failed = blame.has_failed(endings)
         progress = [read_progress(rank.mailbox) for rank in self._ranks]
-        if has_moved := progress != self._progress:  # this launcher may run inside another job's worker
+        has_moved = progress != self._progress
+        if has_moved and not isinstance(self._ranks[0], CallerRank):  # we may be another job's worker
             note_progress(step=progress[0].steps > self._progress[0].steps)
-        if progress[0].first_steps_begun > self._progress[0].first_steps_begun:
-            note_first_step()
+            if progress[0].first_steps_begun > self._progress[0].first_steps_begun:
+                note_first_step()
         if has_moved or is_stopping or has_failed:
             self._silence = 0.0
         else:

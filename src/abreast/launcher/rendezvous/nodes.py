@@ -123,10 +123,14 @@ class Nodes:
 
     def open_worker_store(self) -> int:
         """Have node 0 open a fresh store for one group of workers, and return its port."""
-        if self.rank == 0:
-            self.post(WORKER_STORE)
+        self.close_worker_store()
         self.gather(None)
         return self.read(WORKER_STORE)[-1][1]
+
+    def close_worker_store(self) -> None:
+        """On node 0, drop the connections to the workers' store, by having a fresh one take its place."""
+        if self.rank == 0:
+            self.post(WORKER_STORE)
 
     def finish(self) -> None:
         self.gather(None, FINISHED)

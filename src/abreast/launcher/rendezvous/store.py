@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from torch.distributed import DistError, TCPStore
 
 from abreast.compat.torch import LIBUV_TAKES_LISTENER
-from abreast.launcher.rendezvous.addresses import listen
+from abreast.launcher.rendezvous.addresses import LOOPBACK_ADDRESS, listen
+from abreast.launcher.rendezvous.nodes import Nodes
 
 RETRY_SECONDS = 0.2
 CONNECT_SECONDS = 5.0
@@ -49,3 +50,10 @@ def hosted_store(listen_address: str, address: str) -> Iterator[int]:
         yield store.port
     finally:
         del store  # now, rather than when the last traceback that holds this frame is dropped
+
+
+def worker_store(nodes: Nodes) -> contextlib.AbstractContextManager[int]:
+    """Yield the port of a fresh store for one group of workers: node 0's, or a lone node's on loopback."""
+    if nodes.count > 1:
+        return contextlib.nullcontext(nodes.open_worker_store())
+    return hosted_store(LOOPBACK_ADDRESS, LOOPBACK_ADDRESS)

@@ -12,7 +12,7 @@ DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 PACKAGE = Path(__file__).parents[2]
 LAUNCHER_FILES = {
     "<frozen runpy>",
-    *(str(PACKAGE / "launcher" / "workers" / name) for name in ("main.py", "pickling.py")),
+    *(str(PACKAGE / "launcher" / "workers" / name) for name in ("main.py", "pickling.py", "serving.py")),
     *(str(PACKAGE / "scripts" / name) for name in ("main_module.py", "function.py")),
 }
 """The files of the frames that lead up to the worker's own code."""

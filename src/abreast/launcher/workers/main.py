@@ -10,7 +10,6 @@ import os
 import pickle
 import signal
 import sys
-import time
 import traceback
 from typing import Any
 
@@ -20,13 +19,12 @@ from abreast.cluster.timeouts import given_ddp_timeout, set_ddp_timeout
 from abreast.files import write_whole
 from abreast.importing import lasting_objects
 from abreast.launcher.workers.exception import Failure, own_traceback
-from abreast.launcher.workers.pickling import pickled_result, run_call
+from abreast.launcher.workers.pickling import pickled_result, read_call
 from abreast.launcher.workers.stacks import answer_stack_requests
 from abreast.launcher.workers.step_hook import StepHook
 from abreast.redaction import redact
 
 PR_SET_PDEATHSIG = 1
-LINGER_SECONDS = 1.0
 
 
 def main(launcher_pid: int, *arguments: str) -> None:
@@ -45,10 +43,12 @@ def main(launcher_pid: int, *arguments: str) -> None:
     worker_pid = os.getpid()
     at_exit.callback(_end_script if is_script else _exit_without_teardown, mailbox, worker_pid)
     try:
-        result = run_call(mailbox.call)
+        with lasting_objects():
+            function, args = read_call(mailbox.call)
+        result = function(*args)
         if not is_script:
             write_whole(mailbox.result, pickled_result(result), durable=False)
-            _wait_for_release(mailbox)
+            mailbox.wait_for_release()
     except BaseException as error:
         if os.getpid() != worker_pid:  # a forked child on its way out does not speak for the rank
             raise
@@ -116,13 +116,6 @@ def _print_error(error: BaseException, log_file: str, as_python_would: bool) -> 
         sys.excepthook(type(error), error, error.__traceback__)
     elif not isinstance(error.code, int):
         print(error.code, file=sys.stderr)
-
-
-def _wait_for_release(mailbox: Mailbox) -> None:
-    """Keep our connections open briefly for slower peers, but not so long that one hangs on us."""
-    deadline = time.monotonic() + LINGER_SECONDS
-    while not mailbox.release.exists() and time.monotonic() < deadline:
-        time.sleep(0.005)
 
 
 def _end_script(mailbox: Mailbox, worker_pid: int) -> None:

@@ -8,7 +8,9 @@ import os
 import pickle
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import IO, TYPE_CHECKING, Any
@@ -16,10 +18,11 @@ from typing import IO, TYPE_CHECKING, Any
 import cloudpickle
 
 from abreast.errors import UsageError
-from abreast.importing import lasting_objects
 
 if TYPE_CHECKING:
     import torch
+
+MAX_SEARCHED_ITEMS = 100  # of one container, which may be a whole data set
 
 _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 """The classes that the launcher has pickled by value, keyed by their `id`."""
@@ -40,12 +43,18 @@ class _CallPickler(_Pickler):
         super().__init__(file)
         self.classes: dict[int, type] = {}
         self.code_files: set[str] = set()
+        self.latest: object = None
 
     def reducer_override(self, value: Any) -> Any:
+        self.latest = value
         if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need
             self.code_files.add(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
         if torch := sys.modules.get("torch"):
+            if isinstance(value, torch.Tensor) and (hooks := _gradient_hooks(value)):  # torch drops them
+                attributes, is_parameter = vars(value), isinstance(value, torch.nn.Parameter)
+                leaf = (value.detach(), value.requires_grad, is_parameter)
+                return _leaf, leaf, (attributes, hooks), None, None, _restore_hooks
             if _is_on_gpu(value):
                 return _on_own_device, (value.detach().cpu(), value.requires_grad)
             if isinstance(value, torch.device) and value.type == "cuda":
@@ -84,26 +93,27 @@ def write_call(
         pickler = _CallPickler(file)
         try:
             pickler.dump((function, args))
-        except (pickle.PicklingError, TypeError) as error:
+        except (UsageError, OSError):
+            raise
+        except (pickle.PicklingError, TypeError, ValueError, RuntimeError, AttributeError) as error:
+            culprit = _path_to(pickler.latest, args) or "The function or its arguments"
             raise UsageError(
-                f"The function or its arguments cannot be sent to the workers: {error}. "
-                "Create that object inside the function."
+                f"{culprit} cannot be sent to the workers: {error}. Create that object where it is used."
             ) from error
         _sent_classes.update(pickler.classes)
         cells = {name: linecache.getlines(name) for name in pickler.code_files if not os.path.exists(name)}
         _Pickler(file).dump((pickler.classes, cells))
 
 
-def run_call(path: Path) -> Any:
+def read_call(path: Path) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     main = sys.modules["__main__"] = ModuleType("__main__")
     with path.open("rb") as file:
         sys.path[:], sys.argv[:], python_path = pickle.load(file)
         # The launcher's PYTHONPATH served to find abreast. Programs that we start should get the user's.
-        del os.environ["PYTHONPATH"]
+        os.environ.pop("PYTHONPATH", None)
         if python_path is not None:
             os.environ["PYTHONPATH"] = python_path
-        with lasting_objects():
-            function, args = pickle.load(file)
+        function, args = pickle.load(file)
         classes, cells = pickle.load(file)
     for key, value in classes.items():
         _received_classes[value] = key
@@ -111,7 +121,29 @@ def run_call(path: Path) -> Any:
             setattr(main, value.__name__, value)
     for name, lines in cells.items():
         linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
-    return function(*args)
+    return function, args
+
+
+def forget_call() -> None:
+    """Drop the classes of the last call, whose methods hold on to the globals that they use."""
+    _received_classes.clear()
+    sys.modules["__main__"] = ModuleType("__main__")
+
+
+def _path_to(wanted: object, args: tuple[Any, ...]) -> str | None:
+    """Return the shortest way from an argument to `wanted`, such as `Trainer.callbacks[0].lock`."""
+    pending, seen = deque((type(value).__name__, value) for value in args), set()
+    while pending:
+        path, value = pending.popleft()
+        if value is wanted:
+            return path
+        if id(value) not in seen and not isinstance(value, type | ModuleType):
+            seen.add(id(value))
+            if isinstance(value, dict | list | tuple):
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                pending += ((f"{path}[{key!r}]", item) for key, item in islice(items, MAX_SEARCHED_ITEMS))
+            pending += ((f"{path}.{name}", item) for name, item in getattr(value, "__dict__", {}).items())
+    return None
 
 
 def pickled_result(value: object) -> bytes:
@@ -139,6 +171,28 @@ def _own_device() -> "torch.device":
 
 def _on_own_device(tensor: "torch.Tensor", requires_grad: bool) -> "torch.Tensor":
     return tensor.to(_own_device()).requires_grad_(requires_grad)
+
+
+def _gradient_hooks(tensor: "torch.Tensor") -> list[tuple[Callable[..., Any], bool]]:
+    from abreast.compat.torch import users_gradient_hooks
+
+    return [(table[key], takes_weight) for table, key, takes_weight in users_gradient_hooks(tensor)]
+
+
+def _leaf(data: "torch.Tensor", requires_grad: bool, is_parameter: bool) -> "torch.Tensor":
+    import torch
+
+    return torch.nn.Parameter(data, requires_grad) if is_parameter else data.requires_grad_(requires_grad)
+
+
+def _restore_hooks(tensor: Any, state: tuple[dict[str, Any], list[tuple[Callable[..., Any], bool]]]) -> None:
+    """Fill in a tensor once it exists, since its hooks may refer to it."""
+    vars(tensor).update(state[0])
+    requires_grad = tensor.requires_grad
+    tensor.requires_grad_()  # a frozen weight takes no hook, but keeps those that it has
+    for hook, takes_weight in state[1]:
+        (tensor.register_post_accumulate_grad_hook if takes_weight else tensor.register_hook)(hook)
+    tensor.requires_grad_(requires_grad)
 
 
 def _require_one_device(module: "torch.nn.Module") -> None:

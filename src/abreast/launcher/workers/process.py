@@ -13,7 +13,6 @@ from typing import Literal
 
 from abreast.cluster.heartbeat import reset_progress
 from abreast.cluster.mailbox import MAILBOX_VARIABLE, EventReader, Mailbox
-from abreast.launcher.rendezvous.addresses import LOOPBACK_ADDRESS
 from abreast.launcher.workers.exception import Failure
 from abreast.launcher.workers.launch import Launch, worker_environment
 from abreast.launcher.workers.standby import start_worker
@@ -97,22 +96,24 @@ class WorkerProcess:
             return log.read().decode(errors="replace")
 
 
+class CallerRank(WorkerProcess):
+    """A rank that is a thread of this process. That thread sets `ending` itself."""
+
+    thread: int
+
+    def poll(self) -> None:
+        pass
+
+
 @contextlib.contextmanager
 def running_workers(
-    launch: Launch,
-    ranks: list[WorkerProcess],
-    job_folder: Path,
-    store_port: int | None,
-    on_start: Callable[[int], object],
+    launch: Launch, ranks: list[WorkerProcess], job_folder: Path, on_start: Callable[[int], object]
 ) -> Iterator[None]:
-    """Start the workers, call `on_start` with each one's pid, and stop them after the block.
-
-    They meet at node 0's `store_port`, or without one at a store that is hosted here, on loopback.
-    """
-    from abreast.launcher.rendezvous import store as tcp_store  # imports torch
+    """Start the workers, call `on_start` with each one's pid, and stop them after the block."""
+    from abreast.launcher.rendezvous.store import worker_store  # imports torch
 
     with contextlib.ExitStack() as stack:
-        port = store_port or stack.enter_context(tcp_store.hosted_store(LOOPBACK_ADDRESS, LOOPBACK_ADDRESS))
+        port = stack.enter_context(worker_store(launch.nodes))
         for number, rank in zip(launch.ranks, ranks, strict=True):
             rank.start(worker_environment(launch, number, port, run_id=job_folder.name))
             stack.callback(rank.kill)  # in case a later one cannot be started

@@ -22,7 +22,7 @@ import psutil
 from abreast.cluster.mailbox import Mailbox
 from abreast.files import write_whole
 from abreast.launcher.workers.frames import StackFrame, dumped_frames, frames_of
-from abreast.launcher.workers.process import WorkerProcess
+from abreast.launcher.workers.process import CallerRank, WorkerProcess
 
 DUMP_SIGNAL = signal.SIGURG  # ignored by default, and unlike SIGUSR1 not one that scripts use
 LISTEN_SECONDS = 0.2
@@ -46,23 +46,29 @@ def answer_stack_requests(mailbox: Mailbox) -> None:
             time.sleep(LISTEN_SECONDS)
             if os.access(mailbox.stack_request, os.F_OK):
                 mailbox.stack_request.unlink(missing_ok=True)
-                innermost = sys._current_frames().get(main_thread)
-                frames = frames_of(traceback.extract_stack(innermost)) if innermost else []
-                del innermost  # it would keep the frames' tensors alive
-                write_whole(mailbox.stack, json.dumps(frames), durable=False)
+                _write_stack(mailbox, main_thread)
 
     faulthandler.register(DUMP_SIGNAL, os.open(mailbox.stack_dump, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
     threading.Thread(target=listen, name="abreast-stacks", daemon=True).start()
 
 
+def _write_stack(mailbox: Mailbox, thread: int) -> None:
+    innermost = sys._current_frames().get(thread)
+    frames = frames_of(traceback.extract_stack(innermost)) if innermost else []
+    write_whole(mailbox.stack, json.dumps(frames), durable=False)
+
+
 def collect_stacks(ranks: Sequence[WorkerProcess], is_last: bool) -> list[RankStack]:
     """Return each rank's stack. A stopped process is woken for this only if the job is ending (`is_last`)."""
     live = [rank for rank in ranks if rank.ending is None]
-    stopped = [rank for rank in live if _is_stopped(rank)]
+    stopped = [rank for rank in live if not isinstance(rank, CallerRank) and _is_stopped(rank)]
     awake = [rank for rank in live if rank not in stopped]
     for rank in awake:
         rank.mailbox.stack.unlink(missing_ok=True)
-        rank.mailbox.stack_request.touch()
+        if isinstance(rank, CallerRank):
+            _write_stack(rank.mailbox, rank.thread)
+        else:
+            rank.mailbox.stack_request.touch()
     _wait_for(awake, lambda rank: rank.mailbox.stack.exists())
     stacks = {
         rank: [StackFrame(*frame) for frame in json.loads(rank.mailbox.stack.read_bytes())]
