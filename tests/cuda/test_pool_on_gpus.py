@@ -59,14 +59,14 @@ def test_a_worker_uses_only_its_own_gpu_and_frees_it(pool):
 
 def test_each_call_can_shard_a_model_anew(pool):
     def step(groups_before):
-        for _ in range(groups_before):  # so that the mesh's groups have other names than in the last call
+        for _ in range(groups_before):  # so that the mesh's group has another name than in the last call
             dist.new_group()
-        mesh = dist.init_device_mesh("cuda", (1, 2), mesh_dim_names=("replicas", "shards"))
+        mesh = dist.DeviceMesh.from_group(dist.new_group(), "cuda")
         model = fully_shard(torch.nn.Linear(2, 2).cuda(), mesh=mesh)
-        model(torch.ones(2, device="cuda")).sum().backward()
+        model(torch.ones(1, 2, device="cuda")).sum().backward()
         return (model.weight.grad * 2).full_tensor().tolist()
 
-    assert on_all(pool, step, 0) == on_all(pool, step, 3) == [[2, 2], [2, 2]]
+    assert on_all(pool, step, 3) == on_all(pool, step, 0) == [[2, 2], [2, 2]]
 
 
 @pytest.mark.parametrize("devices", [1, 2])

@@ -220,6 +220,11 @@ def test_a_worker_that_hangs_is_reported_with_its_stack(pair):
         on_all(pair, dawdle)
 
 
+def test_a_worker_that_never_finishes_is_reported(pair):
+    with pytest.raises(JobError, match="rank 1 is still at work 3 s"), pair.running(time.sleep, 600):
+        pass
+
+
 def test_the_callers_own_exception_passes_and_ends_the_workers(pair):
     _, idle = on_all(pair, pids)
     os.kill(idle, signal.SIGKILL)  # the next call replaces it

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from abreast.cluster.devices import DeviceKind, bind_device
 from abreast.cluster.timeouts import call_within, given_ddp_timeout, set_ddp_timeout
-from abreast.compat.process_groups import groups_set_aside
+from abreast.compat.process_groups import forget_meshes, groups_set_aside
 from abreast.errors import JobError
 from abreast.options.settings import LaunchOptions
 
@@ -117,6 +117,7 @@ def leave_ranks() -> None:
     _joined = None
     if dist.is_initialized():
         dist.destroy_process_group()
+    forget_meshes()
 
 
 @contextmanager

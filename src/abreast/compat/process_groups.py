@@ -40,6 +40,15 @@ def _replace_groups(tables: dict[str, dict[Any, Any]], default: Any, count: int)
         _c10d._register_process_group(name, group)
     _c10d._update_default_pg(default)
     world.group_count = count
+    forget_meshes()
+
+
+def forget_meshes() -> None:
+    """Clear DTensor's cache, in which an old mesh, with its groups, would stand in for an equal new one."""
+    if tensors := sys.modules.get("torch.distributed.tensor"):
+        tensors.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+        if clear := getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", None):  # newer torch's
+            clear()
 
 
 def abort_groups() -> None:

@@ -13,6 +13,7 @@ from abreast.cluster.signals import Interrupted, SignalWatch, collected_signals
 from abreast.cluster.timeouts import LONGEST_SECONDS, in_thread
 from abreast.compat.process_groups import abort_groups
 from abreast.errors import JobError, UsageError
+from abreast.launcher.failures.stack_summary import ranks_are
 from abreast.launcher.job import POLL_SECONDS, Monitor
 from abreast.launcher.rendezvous.store import worker_store
 from abreast.launcher.workers.exception import Failure
@@ -101,8 +102,8 @@ def first_rank(
             caller.ending = Returned(time.monotonic())
             signals.wake()
             if not wait([verdict], patience).done:
-                late = monitor.status.endings.index(None, 1)
-                raise JobError(f"rank {late} was still at work {patience:g} s (ddp_timeout) after rank 0.")
+                late = ranks_are([rank for rank, end in enumerate(monitor.status.endings) if not end])
+                raise JobError(f"{late} still at work {patience:g} s (ddp_timeout) after rank 0 finished.")
             verdict.result()
         except BaseException as error:
             was_aborted, failure = is_aborted, Failure.of(error)
@@ -115,6 +116,7 @@ def first_rank(
             is_deliberate = isinstance(error, KeyboardInterrupt | SystemExit | UsageError)
             is_own = not failure.lost_peer and (not was_aborted or is_shared)
             if cause is None or cause is error or is_deliberate or is_own:
+                error.__suppress_context__ |= was_aborted and failure.lost_peer  # as after Ctrl-C
                 raise
             raise cause from cause.__cause__
         caller.mailbox.release.touch()
