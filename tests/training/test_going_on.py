@@ -13,16 +13,19 @@ from support import tiny
 import abreast
 from abreast.checkpoints.finding import Checkpoint
 from abreast.checkpoints.manifest import Manifest
+from abreast.checkpoints.migrations import sampled_files, upgrade_record
 from abreast.checkpoints.store import CheckpointStore
 from abreast.launcher import connect_nodes
 from abreast.models.source import load_config
 from abreast.options import resolve
+from abreast.planner.hardware import find_hardware
 from abreast.reporting.terminal import Terminal
 from abreast.run import prepare
-from abreast.run.earlier_runs import sampled_files
 from abreast.run.first_attempt import first_attempt
 from abreast.run.identity import public_record
+from abreast.run.inference_job import prepare_inference
 from abreast.run.objects import NO_OBJECTS, UserObjects, stored_objects
+from abreast.run.request import resolve_given, resolve_request
 from abreast.run.resume import PreviousRun
 from abreast.run.source import EXPORTED_RECORD, find_source
 from abreast.tasks.dpo import DPO
@@ -49,6 +52,7 @@ def model(tmp_path):
 def attempt(stored=None, *, finished=False, objects=NO_OBJECTS, **options):
     """Returns what is decided, the job, and the record as it would be stored."""
     settings, store = resolve({"use_cpu": True, "max_steps": 2, **options})[0], CheckpointStore(Path("out"))
+    stored = stored and upgrade_record(stored)
     start = stored and Checkpoint(store, Manifest(1, True, {}, {"run": stored}))
     previous = PreviousRun(settings, stored, {"steps": 2} if finished else None, start, None)
     with connect_nodes(1, 0, None, 0, 0) as alone:
@@ -247,7 +251,8 @@ def test_a_stored_task_is_imported_only_on_the_users_word(model, monkeypatch):
             call()
     abreast.export(model, model.parent / "exported", task="causal-lm")
     assert not (model / "imported").exists()
-    assert find_source(resolve({"model": model, "trust_remote_code": True})[0]).recipe["task"] == "named:Task"
+    source = find_source(resolve({"model": model, "trust_remote_code": True})[0])
+    assert source.export_metadata["task"] == "named:Task"
 
 
 def test_a_module_that_an_adapter_names_is_not_imported(model, monkeypatch):
@@ -274,3 +279,16 @@ def test_a_kernel_that_a_config_names_is_not_fetched(model):
     edit_json(model / "config.json", attn_implementation="me/kernel", experts_implementation="eager")
     assert kernels() == (None, "eager")
     assert kernels(trust_remote_code=True) == ("me/kernel", "eager")
+
+
+def test_data_that_could_not_be_trained_on_is_predicted_with_a_notice_unless_it_has_no_targets(model):
+    def notices(split, rows):
+        layers = [{"model": model, f"{split}_file": rows, "max_length": 8, "use_cpu": True, "devices": 1}]
+        request = resolve_request(layers, *resolve_given(layers, split))
+        return " ".join(prepare_inference(request, find_hardware(request.settings), NO_OBJECTS)[2])
+
+    rows = [{"prompt": "w1 " * words, "completion": "w2"} for words in (2, 20, 20, 20)]
+    assert "could not serve" not in notices("test", rows[:1]) + notices("test", [{"prompt": "w1"}])
+    assert "could not serve as training data: max_length" in notices("test", rows)
+    with pytest.raises(abreast.UsageError, match="no targets"):
+        notices("validation", rows)

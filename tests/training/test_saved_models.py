@@ -22,7 +22,7 @@ from abreast.models.saving import names_to_save, save_model
 from abreast.reporting.hub.loading_code import loading_code
 from abreast.reporting.hub.local_paths import public_content
 from abreast.reporting.hub.model_files import model_files
-from abreast.run.earlier_runs import as_begun
+from abreast.run.first_attempt import with_plain_parameters
 from abreast.run.identity import run_record
 from abreast.tasks.classification import Classification
 
@@ -279,10 +279,7 @@ def test_runs_of_the_first_release_are_still_the_same_runs(tmp_path, monkeypatch
     assert converted["outputs"] != record["outputs"]
     assert converted["identity"] == record["identity"]
 
-    assert as_begun(job, record, record) == (job, record)
-    begun, begun_record = as_begun(job, record, {})
-    assert begun.model_spec == replace(job.model_spec, added_tokens=AddedTokens())
-    assert as_begun(job, record, begun_record)[0].model_spec == begun.model_spec
+    assert with_plain_parameters(job).model_spec == replace(job.model_spec, added_tokens=AddedTokens())
 
 
 def watching_biases(job):

@@ -10,11 +10,11 @@ import re
 import socket
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import count, takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from abreast.errors import AbreastError, UsageError
 from abreast.files import explained_writes
@@ -150,17 +150,26 @@ def _remove_if_empty(folders: list[Path]) -> None:
             folder.rmdir()
 
 
+def on_each_node(ranks: "Ranks", work: Callable[[], Any]) -> Any:
+    """Have the first rank of each node do `work`, in turn, since the nodes may share a disk.
+
+    Every rank calls this, and gets node 0's result or any node's refusal.
+    """
+    results = []
+    for first in range(0, ranks.size, ranks.local_size):
+        try:
+            outcome = work() if ranks.rank == first else None
+        except AbreastError as error:
+            outcome = error
+        results.append(ranks.gather(outcome)[first])
+        if isinstance(results[-1], AbreastError):
+            raise results[-1]
+    return results[0]
+
+
 @contextmanager
 def held_by_each_node(ranks: "Ranks", lock: AbstractContextManager[None]) -> Iterator[None]:
-    """Have the first rank of each node take `lock` in turn. Every rank calls this, and gets any refusal."""
+    """Hold `lock` on the first rank of each node. Every rank calls this."""
     with ExitStack() as held:
-        for first in range(0, ranks.size, ranks.local_size):
-            refusal = None
-            if ranks.rank == first:
-                try:
-                    held.enter_context(lock)
-                except AbreastError as error:
-                    refusal = error
-            if refusal := ranks.gather(refusal)[first]:
-                raise refusal
+        on_each_node(ranks, lambda: held.enter_context(lock))
         yield

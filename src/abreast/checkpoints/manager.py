@@ -12,6 +12,7 @@ from abreast.checkpoints.disks import NodeDisks
 from abreast.checkpoints.finding import TRAIN, Checkpoint
 from abreast.checkpoints.history import Entry, HistoryParts, Part, read_history
 from abreast.checkpoints.io import Tensors, copy_to_host, write_tensors
+from abreast.checkpoints.locks import on_each_node
 from abreast.checkpoints.manifest import DamagedCheckpointError, Manifest, describe
 from abreast.checkpoints.store import CheckpointStore
 from abreast.cluster.ranks import Ranks, new_cpu_group
@@ -65,7 +66,7 @@ class CheckpointManager:
         """
         self.wait()
         self._left_over = list(left_over)
-        return self._ranks.gather(self._on_each_node(lambda: self.store.clean_up(after_step)))[0]
+        return on_each_node(self._ranks, lambda: self.store.clean_up(after_step))
 
     def vacate(self, step: int) -> bool:
         """Delete another run's checkpoint at `step`, so that no kill leaves parts of two runs there.
@@ -76,7 +77,7 @@ class CheckpointManager:
             return False
         self.wait()
         self._left_over.remove(step)
-        self._on_each_node(lambda: self.store.delete(step))
+        on_each_node(self._ranks, lambda: self.store.delete(step))
         return True
 
     def save(
@@ -206,12 +207,3 @@ class CheckpointManager:
                     CheckpointStore.commit(store, sound)
         ranks.barrier()
         return store.folder(step)
-
-    def _on_each_node(self, work: Callable[[], Any]) -> Any:
-        """Run `work` on the first rank of each node. The nodes take turns, since they may share a disk."""
-        result = None
-        for first in range(0, self._ranks.size, self._ranks.local_size):
-            if self._ranks.rank == first:
-                result = work()
-            self._ranks.barrier()
-        return result

@@ -70,8 +70,7 @@ def export_model(name: Any, options: Mapping[str, Any], task_class: Any = None) 
         given, folder = resolve(source.data_settings(), layer)[0], given.output_dir
         _require_room(folder, source, given.overwrite_output_dir)
         settings = settings_for(source, given).model_copy(update={"load_in_4bit": False})
-        trained_from = source.exported_record()["recipe"]["settings"].get("model") if source.record else None
-        if is_folder(settings.model, folder) or is_folder(trained_from, folder):
+        if is_folder(settings.model, folder) or is_folder(source.stored_settings().get("model"), folder):
             raise UsageError(f"output_dir {folder} holds the base model of {source.name}. Choose another.")
         if merges and not (source.adapter or settings.lora_r):
             notices.append(f"merge_lora: no effect, as {source.name} is a whole model.")
@@ -138,7 +137,7 @@ def _write(
         stored = next((name for name, dtype in DTYPES.items() if dtype == spec.config.dtype), "fp32")
         model = replace(trained, spec=replace(spec, loads_in_compute_dtype=True)).load(stored, _CPU)  # type: ignore[arg-type]
         if source.record and settings.save_dtype:
-            base = source.exported_record()["recipe"]["settings"]
+            base = source.stored_settings()
             revised = settings.model_copy(
                 update={name: base.get(name) for name in ("model", "model_revision")}
             )

@@ -4,18 +4,20 @@ import uuid
 from dataclasses import dataclass, replace
 from typing import Any
 
+from abreast.checkpoints.migrations import PARAMETERS_VERSION, upgrade_advice
 from abreast.checkpoints.store import CheckpointStore
 from abreast.cluster.precision import tf32_notices
 from abreast.errors import UsageError
 from abreast.launcher import Nodes
 from abreast.launcher.workers.standby import standby_bytes
+from abreast.models.added_tokens import AddedTokens
+from abreast.models.source import load_config
 from abreast.options import Settings
 from abreast.planner.hardware import Hardware, find_hardware
 from abreast.reporting.terminal import Terminal
 from abreast.run.agreement import common_hardware, require_same_job
-from abreast.run.earlier_runs import EARLIER_RELEASE, as_begun, is_earlier
 from abreast.run.identity import left_to_defaults, run_record
-from abreast.run.kept_values import kept_values, with_values
+from abreast.run.kept_values import kept_defaults, kept_revision, with_values
 from abreast.run.objects import UserObjects
 from abreast.run.prepare import prepare_job, quiet_libraries
 from abreast.run.resume import PreviousRun
@@ -46,12 +48,27 @@ def first_attempt(
     if decision == "begin":
         return Attempt(job, job.plan.layout, record, store, None), False
     assert stored is not None
-    job, record = as_begun(job, record, stored)
+    if stored["parameters_version"] != PARAMETERS_VERSION:
+        job, record["parameters_version"] = with_plain_parameters(job), stored["parameters_version"]
+    if stored["streamed"] is None:  # so that its later checkpoints say the same
+        record["streamed"] = None
     if stored["precision"] != record["precision"]:
         job.notices.append(f"The run began in {stored['precision']}, and goes on in {record['precision']}.")
     if previous.start and previous.start.store == store:  # from another run's checkpoint, this is a new run
         record["id"] = stored.get("id", new_id)
     return Attempt(job, job.plan.layout, record, store, previous.start), decision == "done"
+
+
+def with_plain_parameters(job: Job) -> Job:
+    """Return the job with the task's own model class, and with no trained rows for added tokens."""
+    now = job.model_spec
+    plain = replace(now, auto_class=job.task.auto_class, added_tokens=AddedTokens())
+    if now.added_tokens.new or now.auto_class != plain.auto_class:
+        lack = (
+            "with frozen embeddings for added tokens" if now.added_tokens.new else "without the vision tower"
+        )
+        job.notices.append(f"This run began {lack}, and it goes on so. A run in a new output_dir does not.")
+    return replace(job, model_spec=plain)
 
 
 @dataclass(frozen=True)
@@ -68,11 +85,21 @@ class _Preparer:
         """Prepare the job as the stored run had it. If that cannot be, return the nearest to it."""
         stored, settings, objects = previous.continued, self.given, self.objects
         assert stored is not None
-        if settings.streaming and previous.predates_streaming():
+        if settings.streaming and stored["streamed"] is None:
             settings, notice = without_streaming(settings, "the run began so; a new output_dir streams")
             self.terminal.notice(notice)
         with quiet_libraries():
-            choices = kept_values(stored, settings, objects, is_finished=bool(previous.summary))
+            choices = kept_defaults(
+                stored,
+                settings,
+                lambda: (
+                    objects.model.config if objects.model else load_config(settings),
+                    objects.find_tokenizer(settings),
+                ),
+            )
+        # A finished run is not the result of a later commit, so the user has to say which is meant.
+        if not previous.summary:
+            choices = [values | kept_revision(stored, settings) for values in choices]
         variants = [objects]
         if (model := objects.model) and model.untrained != model.fingerprint:  # it may be this run's result
             variants.append(replace(objects, model=replace(model, fingerprint=model.untrained)))
@@ -90,8 +117,8 @@ class _Preparer:
         first = outcomes[0]
         if not isinstance(first, UsageError):
             return first
-        if is_earlier(stored) and not isinstance(outcomes[-1], UsageError):
-            raise UsageError(f"The run cannot go on as it began. {first}\n{EARLIER_RELEASE}") from first
+        if (advice := upgrade_advice(stored)) and not isinstance(outcomes[-1], UsageError):
+            raise UsageError(f"The run cannot go on as it began. {first}\n{advice}") from first
         raise first
 
     def _prepare(self, settings: Settings, objects: UserObjects, batch_size: int | None) -> _Prepared:

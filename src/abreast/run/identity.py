@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from abreast.checkpoints.migrations import PARAMETERS_VERSION, RECORD_VERSION
 from abreast.data import TokenStore
 from abreast.data.paths import find_files
 from abreast.data.sources import as_paths, is_saved_dataset
@@ -15,16 +16,13 @@ from abreast.options import Settings
 from abreast.options.settings import MathematicsOptions
 from abreast.redaction import map_strings
 from abreast.reporting.sanitize import without_secrets
-from abreast.run.recipe import DATA_SETTINGS, recipe_of
+from abreast.run.export_metadata import DATA_SETTINGS, export_metadata
 from abreast.run.sources import weighted_sources
 from abreast.tasks.user_task import describe_task
 from abreast.training.evaluation import followed_metric
 from abreast.training.job import STREAMED_FILES, Job
 
-RECORD_VERSION = 2
-"""Increase this when a record's entries or a default change, and say in `earlier_runs` what was before."""
 MODEL_COMMIT = "commit of the model"
-PARAMETERS_VERSION = 2
 _MAY_CHANGE = {"max_steps", "num_train_epochs", "batch_size_per_device", "full_determinism", "tf32"}
 _MATHEMATICS = (set(MathematicsOptions.model_fields) - _MAY_CHANGE) | {
     *("config_overrides", "model_revision", "lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"),
@@ -64,7 +62,7 @@ def run_record(job: Job, given: Settings | None = None, defaults: set[str] | Non
         "steps": job.schedule.steps,
         "precision": job.plan.precision,
         "batch_size_per_device": job.settings.batch_size_per_device,
-        "recipe": recipe_of(job),
+        "recipe": export_metadata(job),
     }
 
 
@@ -175,7 +173,7 @@ def public_record(record: dict[str, Any], settings: Settings) -> dict[str, Any]:
 
 
 def compare_runs(stored: dict[str, Any], current: dict[str, Any]) -> Comparison:
-    """Say what keeps the current run from continuing the stored one. Both records are of this version."""
+    """Say what keeps the current run from continuing the stored one."""
     # An option that is newer than the stored run had its default there.
     usual = Settings.model_validate({}).model_dump(mode="json", include=_MATHEMATICS | {"train_weights"})
     before = usual | stored["identity"] | {"precision": stored["precision"]}

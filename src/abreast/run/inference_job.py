@@ -1,6 +1,5 @@
 """Prepares an evaluation or a prediction, so that mistakes show before a worker starts."""
 
-import contextlib
 from dataclasses import replace
 from typing import Any
 
@@ -39,17 +38,23 @@ def prepare_inference(
         task, notices = rebuild_task(source, settings, first, objects)
         _require_known_class(source, task.config)
         classes = dict(task.config.id2label or {})
-        metadata = stored_metadata(source, task)
+        metadata, refusal = stored_metadata(source, task), None
         if metadata is None:
-            if source.recipe and len(classes) == 1 and task.settings.regression is None:
-                # A run that stored no metadata trained its one output with squared error.
-                task.settings = task.settings.model_copy(update={"regression": True})
-            metadata = _learn_from_data(task, first)
+            try:
+                metadata = _learn_from_data(task, first)
+            except UsageError as error:  # a fault that matters is raised when it is read as its own split
+                refusal = error
+                task.load_metadata(None)
             _require_same_classes(source, classes, task.config.id2label or {})
         has_prompts = metadata is not None and metadata.get("has_prompts", True)
         if request.splits == ("test",) and isinstance(task, GeneratingTask) and not has_prompts:
             task.load_metadata({**(metadata or {}), "has_prompts": True})  # texts are to be continued
         stores, data_notices = prepare_examples(task, tables)
+        if refusal and stores[next(iter(tables))].metadata["has_targets"]:
+            notices.append(
+                f"The form of the labels and answers is taken from {source.name} alone, since {first.name} "
+                f"could not serve as training data: {refusal}"
+            )
         _require_same_classes(source, classes, task.config.id2label or {})
         objects.require_compatible(task)
         model = trained_model(source, settings, task, objects)
@@ -106,18 +111,14 @@ def _require_known_class(source: Source, config: Any) -> None:
         )
 
 
-def _learn_from_data(task: Task, table: Table) -> dict[str, Any] | None:
+def _learn_from_data(task: Task, table: Table) -> dict[str, Any]:
     """Read the table as training data, for how its labels are written and where its answers end."""
-    # Data without targets teaches nothing, and any other fault shows again when it is read as its own split.
-    with contextlib.suppress(UsageError):
-        reader = task.settings
-        task.settings = reader.model_copy(update={"validation_split_percentage": None, "packing": False})
-        try:
-            return prepare_examples(task, {"train": table})[0]["train"].metadata
-        finally:
-            task.settings = reader
-    task.load_metadata(None)
-    return None
+    reader = task.settings
+    task.settings = reader.model_copy(update={"validation_split_percentage": None, "packing": False})
+    try:
+        return prepare_examples(task, {"train": table})[0]["train"].metadata
+    finally:
+        task.settings = reader
 
 
 def _require_same_classes(source: Source, known: dict[int, Any], found: dict[int, Any]) -> None:

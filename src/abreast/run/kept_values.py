@@ -3,43 +3,47 @@
 A default may have changed since, and a name on the hub may stand for a later commit.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import ValidationError
 
+from abreast.checkpoints.migrations import possible_defaults
 from abreast.errors import UsageError
 from abreast.options import Settings
-from abreast.run.earlier_runs import earlier_defaults, is_earlier
 from abreast.run.identity import MODEL_COMMIT, left_to_defaults
-from abreast.run.objects import UserObjects
 
 _DERIVED = ("learning_rate",)
 """Options that a task sets if they are not given, whatever their default is."""
 
 
-def kept_values(
-    stored: dict[str, Any], given: Settings, objects: UserObjects, *, is_finished: bool
+def kept_defaults(
+    stored: dict[str, Any], given: Settings, load: Callable[[], tuple[Any, Any]]
 ) -> list[dict[str, Any]]:
-    """Return the options to add to the given ones. If it is not known which, there are several to try."""
-    choices = earlier_defaults(stored, given, objects) if is_earlier(stored) else [stored["defaults"]]
-    names, usual = left_to_defaults(given), given.model_dump(mode="json", include=left_to_defaults(given))
-    # A finished run is not the result of a later commit, so the user has to say which is meant.
-    commit = None if is_finished else stored["identity"].get(MODEL_COMMIT)
-    is_same_name = given.model == stored["identity"]["model"] and given.model_revision is None
-    pinned = {"model_revision": commit} if commit and is_same_name and _had_no_revision(stored) else {}
+    """Return the options to add to the given ones. If it is not known which, there are several to try.
+
+    `load` gives the model's config and tokenizer.
+    """
+    usual = given.model_dump(mode="json", include=left_to_defaults(given))
     return [
         {
             name: each[name]
-            for name in sorted(names & each.keys())
+            for name in sorted(usual.keys() & each.keys())
             if name in _DERIVED or each[name] != usual[name]
         }
-        | pinned
-        for each in choices
+        for each in possible_defaults(stored, load)
     ]
 
 
-def _had_no_revision(stored: dict[str, Any]) -> bool:
-    return "model_revision" in stored.get("defaults", {})
+def kept_revision(stored: dict[str, Any], given: Settings) -> dict[str, str]:
+    """Return the option that pins a model on the hub to the run's commit, unless the user has chosen one."""
+    commit = stored["identity"].get(MODEL_COMMIT)
+    is_same_name = given.model == stored["identity"]["model"] and given.model_revision is None
+    return (
+        {"model_revision": commit}
+        if commit and is_same_name and "model_revision" in stored["defaults"]
+        else {}
+    )
 
 
 def with_values(given: Settings, values: dict[str, Any]) -> Settings:

@@ -13,12 +13,11 @@ from abreast.models.saving import BASE_CONFIG
 from abreast.models.source import has_tokenizer, load_config, require_weights
 from abreast.models.trained import TrainedModel
 from abreast.options import Settings
-from abreast.run.earlier_runs import EARLIER_SWITCHES, earlier_lengths, is_earlier
-from abreast.run.kept_values import with_values
+from abreast.run.export_metadata import DATA_SETTINGS, vocabulary_checksum
+from abreast.run.kept_values import kept_defaults, with_values
 from abreast.run.model_spec import model_spec_for
 from abreast.run.objects import UserObjects
 from abreast.run.prepare import build_task
-from abreast.run.recipe import vocabulary_checksum
 from abreast.run.source import Source
 from abreast.tasks.base import Task
 from abreast.tasks.multi_label_classification import PROBLEM_TYPE
@@ -71,9 +70,11 @@ def config_for(source: Source, settings: Settings) -> Any:
         config.name_or_path = settings.model
         if (adapted := source.adapter_config.get("task_type")) in ("SEQ_CLS", "TOKEN_CLS"):
             config.architectures = [ADAPTER_CLASSES[adapted]]  # the adapter brings a trained head
-    if source.checkpoint and "metadata" not in source.recipe and (names := source.identity.get("labels")):
+    if source.checkpoint and (names := source.export_metadata.get("class_names")):
         config.id2label = dict(enumerate(names))
-    if "set_format" in source.recipe.get("metadata", {}):  # a checkpoint has only its base model's config
+    if "set_format" in source.export_metadata.get(
+        "metadata", {}
+    ):  # a checkpoint has only its base model's config
         config.problem_type = PROBLEM_TYPE
     return config
 
@@ -82,24 +83,20 @@ def rebuild_task(
     source: Source, settings: Settings, table: Table | None, objects: UserObjects
 ) -> tuple[Task, list[str]]:
     """Return the task, with what its run learned from the training data. `table` may help to choose it."""
-    recipe, config = source.recipe, config_for(source, settings)
-    is_runs_task = bool(recipe) and settings.task == recipe["task"]
+    exported, config = source.export_metadata, config_for(source, settings)
+    is_runs_task = bool(exported) and settings.task == exported["task"]
     tables: dict[Any, Table] = {} if table is None or is_runs_task else {"train": table}
-    if is_runs_task and is_earlier(source.record):
-        begun = EARLIER_SWITCHES | earlier_lengths(
-            source.record | {"recipe": recipe}, config, objects.find_tokenizer(settings)
-        )
-        settings = with_values(
-            settings, {name: begun[name] for name in begun.keys() - settings.model_fields_set}
-        )
+    if is_runs_task:
+        kept = kept_defaults(source.record, settings, lambda: (config, objects.find_tokenizer(settings)))[0]
+        settings = with_values(settings, {name: kept[name] for name in kept.keys() & DATA_SETTINGS})
     task, notices = build_task(settings, tables, objects, config, source.adapter)
-    if source.checkpoint and "vocabulary" in recipe:
-        if recipe["vocabulary"] not in (None, vocabulary_checksum(task)):
+    if source.checkpoint and "vocabulary" in exported:
+        if exported["vocabulary"] not in (None, vocabulary_checksum(task)):
             raise UsageError(
                 f"{source.name} was trained with another tokenizer. Give that as --tokenizer_name."
             )
-        if recipe["chat_template"] and not settings.chat_template:
-            task.tokenizer.chat_template = recipe["chat_template"]
+        if exported["chat_template"] and not settings.chat_template:
+            task.tokenizer.chat_template = exported["chat_template"]
     adapted = source.adapter_config.get("task_type")
     if adapted and task.peft_task and adapted != task.peft_task:
         raise UsageError(f"{source.name} is an adapter for {adapted}, not for {task.name}. Give its --task.")
@@ -110,9 +107,9 @@ def rebuild_task(
 
 def stored_metadata(source: Source, task: Task) -> dict[str, Any] | None:
     """Return what the run's task found in its training data, if this is that task."""
-    recipe = source.recipe
-    same = str(recipe.get("task")).rpartition(":")[2] == str(task.settings.task).rpartition(":")[2]
-    return copy.deepcopy(recipe.get("metadata")) if same else None
+    exported = source.export_metadata
+    same = str(exported.get("task")).rpartition(":")[2] == str(task.settings.task).rpartition(":")[2]
+    return copy.deepcopy(exported.get("metadata")) if same else None
 
 
 def trained_model(source: Source, settings: Settings, task: Task, objects: UserObjects) -> TrainedModel:
@@ -137,6 +134,6 @@ def _as_begun(source: Source, settings: Settings, task: Task, objects: UserObjec
     require_lora_inputs(settings, only_planning=False)
     require_weights(settings)
     spec = model_spec_for(settings, task, None, objects)
-    if stored := source.recipe.get("added_tokens"):
+    if stored := source.export_metadata.get("added_tokens"):
         spec = replace(spec, added_tokens=AddedTokens(stored[0], dict(stored[1])))
     return TrainedModel(spec, is_initial=True)

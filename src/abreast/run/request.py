@@ -7,7 +7,7 @@ from typing import Any
 from abreast.errors import UsageError
 from abreast.options import Settings, resolve
 from abreast.options.settings import DataOptions, LaunchOptions
-from abreast.run.recipe import DATA_SETTINGS
+from abreast.run.export_metadata import DATA_SETTINGS
 from abreast.run.source import Source, find_source
 from abreast.stages import without_training
 from abreast.tasks.text.rows import Split
@@ -52,7 +52,7 @@ def resolve_request(layers: Sequence[Any], given: Settings, splits: tuple[Split,
     """Find the model, which may download it, and add its run's settings to those of `resolve_given`."""
     layers, source = _for_inference(layers), find_source(given)
     stored = source.data_settings()
-    for name in source.recipe.get("masked", ()):
+    for name in source.export_metadata.get("masked", ()):
         if name in stored and name not in given.model_fields_set:
             raise UsageError(
                 f"The run's {name} seemed to hold a secret, so it was not stored. Give --{name}."

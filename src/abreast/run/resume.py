@@ -9,22 +9,17 @@ from typing import Any, Literal
 from abreast.checkpoints import open_store
 from abreast.checkpoints.finding import TRAIN, Checkpoint, Notify, newest_checkpoint, newest_of_nodes
 from abreast.checkpoints.manifest import MANIFEST, DamagedCheckpointError
+from abreast.checkpoints.migrations import Inputs, Restated, restate, upgrade_advice
 from abreast.checkpoints.store import STEP_NAME, CheckpointStore, SingleCheckpoint
 from abreast.errors import JobError, UsageError
 from abreast.fingerprint.comparison import Comparison, compare
 from abreast.launcher import Nodes
 from abreast.options import Settings
 from abreast.redaction import matches_redacted
-from abreast.run.earlier_runs import (
-    EARLIER_RELEASE,
-    changed_loss,
-    earlier_doubts,
-    predates_streaming,
-    release_explains,
-    upgraded,
-)
 from abreast.run.identity import MODEL_COMMIT, compare_runs
 from abreast.run.objects import UserObjects
+from abreast.tasks.embedding import Embedding
+from abreast.tasks.user_task import is_built_in
 from abreast.training.job import Job
 from abreast.training.run_folder import RunFolder
 
@@ -114,9 +109,6 @@ class PreviousRun:
         starts_over = self.summary and self.settings.overwrite_output_dir and not self.named
         return None if starts_over else self.stored
 
-    def predates_streaming(self) -> bool:
-        return self.continued is not None and predates_streaming(self.continued)
-
     def batch_size(self) -> int | None:
         """Return the stored global batch size if it was given per device, to keep it on any device count."""
         stored, per_device = self.stored, self.settings.batch_size_per_device
@@ -126,9 +118,10 @@ class PreviousRun:
 
     def compare(self, current: dict[str, Any], job: Job, objects: UserObjects) -> Comparison:
         assert self.stored is not None
-        comparison = compare_runs(upgraded(self.stored, current, job, objects), current)
-        comparison.differences |= changed_loss(self.stored, job)
-        comparison.doubts += earlier_doubts(self.stored, job, objects)
+        stored = _restated(self.stored, current, job, objects)
+        comparison = compare_runs(stored.record, current)
+        comparison.differences |= stored.differences
+        comparison.doubts += stored.doubts
         return comparison
 
     def decide(
@@ -140,19 +133,19 @@ class PreviousRun:
         comparison = self.compare(current, job, objects)
         place = start.where if start else settings.output_dir
         anew = "Choose another output_dir, or add --overwrite_output_dir to discard that run."
-        if comparison.differences and release_explains(stored, comparison):
-            raise UsageError(
-                f"This is not the run that {place} belongs to:{comparison.listed()}\n{EARLIER_RELEASE}"
-            )
-        # An unfinished run of the same mathematics is an earlier attempt at this job.
-        may_discard = not settings.resume_from_checkpoint
-        if comparison.differences and may_discard and settings.overwrite_output_dir:
-            return "begin"
         if comparison.differences:
+            advice, may_discard = (
+                upgrade_advice(stored, comparison.differences),
+                not settings.resume_from_checkpoint,
+            )
+            if may_discard and settings.overwrite_output_dir and not advice:
+                return "begin"
             fix = "Restore these to resume it." + (f" {anew}" if may_discard else "")
             if commit := comparison.differences.get(MODEL_COMMIT):
                 fix += f" The model as it was is --model_revision {commit[0]}."
-            raise UsageError(f"This is not the run that {place} belongs to:{comparison.listed()}\n{fix}")
+            raise UsageError(
+                f"This is not the run that {place} belongs to:{comparison.listed()}\n{advice or fix}"
+            )
         if self.summary and comparison.doubts and stored["steps"] == current["steps"] and not self.named:
             raise UsageError(
                 f"{settings.output_dir} holds a finished run that may or may not be this one, since these "
@@ -174,7 +167,7 @@ class PreviousRun:
     def _has_outputs_of(self, current: dict[str, Any], job: Job, objects: UserObjects) -> bool:
         if not (self.summary and self.record):
             return False
-        record = upgraded(self.record, current, job, objects)
+        record = _restated(self.record, current, job, objects).record
         keys = ("steps", "origin") if self.named else ("steps",)
         return (
             all(matches_redacted(record.get(key), current[key]) for key in keys)
@@ -183,3 +176,16 @@ class PreviousRun:
             == compare_runs(record, current)
             == Comparison()
         )
+
+
+def _restated(stored: dict[str, Any], current: dict[str, Any], job: Job, objects: UserObjects) -> Restated:
+    inputs = Inputs(
+        job.settings.model,
+        job.settings.config_name,
+        objects.model.file if objects.model else None,
+        None if is_built_in(job.task) else type(job.task),
+        objects.compute_loss,
+        objects.compute_metrics,
+        job.task.embedder.width if isinstance(job.task, Embedding) else None,
+    )
+    return restate(stored, current, inputs)

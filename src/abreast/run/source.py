@@ -6,16 +6,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from abreast.checkpoints.finding import TRAIN, Checkpoint
 from abreast.checkpoints.manifest import MANIFEST, DamagedCheckpointError
+from abreast.checkpoints.migrations import file_identifier, upgrade_record, with_export_metadata
 from abreast.checkpoints.store import STEP_NAME, CheckpointStore, SingleCheckpoint
 from abreast.errors import UsageError
 from abreast.fingerprint.model_files import identify_config, identify_model
 from abreast.models.named_code import refuse_named_module
 from abreast.models.source import ADAPTER_CONFIG, download_adapter
 from abreast.options import Settings
-from abreast.run.earlier_runs import earlier_recipe, is_earlier, sampled_files
+from abreast.run.export_metadata import DATA_SETTINGS, MODEL_SETTINGS
 from abreast.run.identity import MODEL_COMMIT
-from abreast.run.recipe import DATA_SETTINGS, MODEL_SETTINGS
 from abreast.training.run_folder import RunFolder
 
 EXPORTED_RECORD = "trained_with.json"
@@ -46,10 +47,9 @@ class Source:
     """That run's `run.json`, if it is at hand."""
 
     @property
-    def recipe(self) -> dict[str, Any]:
-        if "recipe" in self.record or not self.record:
-            return self.record.get("recipe", {})
-        return earlier_recipe(self.record, self.run_file["settings"])
+    def export_metadata(self) -> dict[str, Any]:
+        """What the run stored so that its model can be built and its data read, or {}."""
+        return self.record.get("recipe", {})
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -65,17 +65,21 @@ class Source:
 
     def exported_record(self) -> dict[str, Any]:
         """Return the record as it serves without `run.json`."""
-        settings = {
-            name: self._as_seen_by_run(name, value) for name, value in self.recipe["settings"].items()
-        }
-        return self.record | {"recipe": self.recipe | {"settings": settings}}
+        return self.record | {"recipe": self.export_metadata | {"settings": self.stored_settings()}}
+
+    def stored_settings(self) -> dict[str, Any]:
+        """Return the settings that the run was given for its model and data, with paths that hold here."""
+        stored = self.export_metadata.get("settings", {})
+        return {name: self._as_seen_by_run(name, value) for name, value in stored.items()}
 
     def data_settings(self) -> dict[str, Any]:
         """Return the run's settings for reading and scoring data."""
         if not self.record:
             return {}
-        stored = {name: value for name, value in self.recipe["settings"].items() if name in DATA_SETTINGS}
-        return stored | {"task": self.recipe["task"], "batch_size": self.identity["batch_size"]}
+        stored = {
+            name: value for name, value in self.export_metadata["settings"].items() if name in DATA_SETTINGS
+        }
+        return stored | {"task": self.export_metadata["task"], "batch_size": self.identity["batch_size"]}
 
     def own_data(self) -> dict[str, Any]:
         """Return the options that name the run's own validation and test data."""
@@ -87,10 +91,8 @@ class Source:
     def base_settings(self, purpose: str) -> dict[str, Any]:
         """Return the settings that build the model before its training. `purpose` says what needs it."""
         if self.record and not self.began_as_object:
-            stored = {
-                name: value for name, value in self.recipe["settings"].items() if name in MODEL_SETTINGS
-            }
-            found = {name: self._as_seen_by_run(name, value) for name, value in stored.items()}
+            stored = self.export_metadata["settings"]
+            found = {name: value for name, value in self.stored_settings().items() if name in MODEL_SETTINGS}
             for option in ("model", "config_name"):
                 if name := found.get(option):
                     found[option] = self._same_files(option, [name, stored[option]], purpose)
@@ -107,9 +109,9 @@ class Source:
     def _same_files(self, option: str, places: list[str], purpose: str) -> str:
         """Return the first place that holds the very files which the run began with."""
         places = [*places, *filter(None, [self.adapter_config.get("base_model_name_or_path")])]
-        identify = identify_model if option == "model" else identify_config
+        identify = file_identifier(self.record, identify_model if option == "model" else identify_config)
         for place in places:
-            if (sampled_files if is_earlier(self.record) else identify)(place) == self.identity[option]:
+            if identify(place) == self.identity[option]:
                 return place
         fault = "has changed since" if os.path.exists(places[0]) else "is not there"
         raise UsageError(
@@ -130,7 +132,7 @@ def find_source(settings: Settings) -> Source:
     """`settings` are the user's own. Only they can ask for code to be imported, and no folder can."""
     source = _find_source(settings)
     refuse_named_module(source.adapter_config, source.name, settings)
-    task = str(source.recipe.get("task"))
+    task = str(source.export_metadata.get("task"))
     if ":" in task and not (settings.task or settings.trust_remote_code):
         raise UsageError(
             f"{source.name} was trained with the task {task!r}, which is code to import. If you trust that "
@@ -157,33 +159,40 @@ def _find_source(settings: Settings) -> Source:
     record, summary = run.read_outcome()
     if record is None:
         exported = path / EXPORTED_RECORD
-        return replace(source, record=_read_json(exported)) if exported.exists() else source
+        return replace(source, record=upgrade_record(_read_json(exported))) if exported.exists() else source
     if summary is None:  # any model in the folder is from before this run, or this extension of it, began
         store = CheckpointStore(run.checkpoints)
         other = f", or give its checkpoint {store.folder(store.steps()[0])}" if store.steps() else ""
         raise UsageError(f"The run in {name} has not finished. Finish it with the same command{other}.")
-    return replace(source, record=record, run_file=_read_json(run.record))
+    return _made_by(source, record, _read_json(run.record))
+
+
+def _made_by(source: Source, record: dict[str, Any], run_file: dict[str, Any]) -> Source:
+    names = ("task", *DATA_SETTINGS, *MODEL_SETTINGS)
+    settings = {name: value for name, value in run_file.get("settings", {}).items() if name in names}
+    source = replace(source, record=with_export_metadata(record, settings), run_file=run_file)
+    if not source.export_metadata:
+        raise UsageError(
+            f"{source.name} does not hold its run's settings. Put it in checkpoints/ of its run."
+        )
+    return source
 
 
 def _checkpoint(name: str, path: Path) -> Source:
+    store = SingleCheckpoint(path)
     try:
-        state = SingleCheckpoint(path).fetch(0).state
+        checkpoint = Checkpoint(store, store.fetch(0))
     except DamagedCheckpointError as damage:
         raise UsageError(f"The checkpoint {name} is damaged: {damage}. Give another.") from damage
-    if "run" not in state:
+    if checkpoint.front_end != TRAIN:
         raise UsageError(
             f"{name} is a checkpoint of a script's Trainer or Engine, and only that script can build its "
             "model. Load it there, and save the model."
         )
-    file = RunFolder(path.resolve().parent.parent).record
+    record, file = checkpoint.state["run"], RunFolder(path.resolve().parent.parent).record
     run_file = _read_json(file) if file.exists() else {}
-    if run_file.get("run", {}).get("identity") != state["run"]["identity"]:
-        run_file = {}
-    if not (run_file or "recipe" in state["run"]):
-        raise UsageError(
-            f"An earlier abreast wrote {name}, without its settings. Put it in checkpoints/ of its run."
-        )
-    return Source(name, checkpoint=path.resolve(), record=state["run"], run_file=run_file)
+    is_of_it = run_file.get("run", {}).get("identity") == record["identity"]
+    return _made_by(Source(name, checkpoint=path.resolve()), record, run_file if is_of_it else {})
 
 
 def _read_json(file: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from abreast.checkpoints.locks import LOCK
+from abreast.checkpoints.migrations import upgrade_record
 from abreast.checkpoints.store import SHARED_HISTORY, STEP_NAME
 from abreast.cluster.host import nearest_existing
 from abreast.errors import UsageError
@@ -54,7 +55,11 @@ class RunFolder:
             raise UsageError(
                 f"{self.path} was written by a later abreast. Upgrade, or choose another output_dir."
             )
-        return (record["run"], read_object(self.summary) or None) if "run" in record else (None, None)
+        return (
+            (upgrade_record(record["run"]), read_object(self.summary) or None)
+            if "run" in record
+            else (None, None)
+        )
 
     def begin(self, run: dict[str, Any], settings: dict[str, Any], *, afresh: bool, ranks: int = 0) -> None:
         """Delete what would pass for this run's outputs, and write its record. `ranks` will write logs."""

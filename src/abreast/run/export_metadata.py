@@ -18,16 +18,8 @@ _OF_ONE_FILE = (
 DATA_SETTINGS = (
     *(name for name in DataOptions.model_fields if name not in _OF_ONE_FILE),
     *("label_smoothing_factor", "mlm_probability", "plm_probability", "max_span_length", "beta", "loss_type"),
-    *(
-        "temperature",
-        "mask_own_positives",
-        "seed",
-        "precision",
-        "tf32",
-        "predict_with_generate",
-        "generation_metric",
-    ),
-    *("generation_max_length", "generation_num_beams"),
+    *("temperature", "mask_own_positives", "seed", "precision", "tf32", "predict_with_generate"),
+    *("generation_metric", "generation_max_length", "generation_num_beams"),
 )
 """The settings that shape the examples and their scores."""
 _OF_ONE_START = ("cache_dir", "token", "trust_remote_code", "attn_implementation", "merge_lora")
@@ -37,8 +29,8 @@ MODEL_SETTINGS = tuple(
 """The settings that build the model which the run began with."""
 
 
-def recipe_of(job: Job) -> dict[str, Any]:
-    """Return the `recipe` section of a run's record. Checkpoints may be published, so it names no data."""
+def export_metadata(job: Job) -> dict[str, Any]:
+    """Return what a run's record keeps under `recipe`. Checkpoints may be published, so it names no data."""
     settings, task, tokens = job.settings, job.task, job.model_spec.added_tokens
     data, model = (
         settings.model_dump(mode="json", include=settings.model_fields_set.intersection(names))
