@@ -15,11 +15,11 @@ def with_random_matrices(model: nn.Module, device: torch.device, dtype: torch.dt
 
     The copy's weights have `dtype` or, without one, their own types. Quantized layers become plain ones.
     """
-    replacements: dict[int, Any] = {}
+    replacements: dict[int, Any] = {id(each): each.detach().to(device, copy=True) for each in model.buffers()}
     quantized = [
         layer
         for layer in model.modules()
-        if isinstance(layer, nn.Linear) and not layer.weight.is_floating_point()
+        if isinstance(layer, nn.Linear) and not all(each.is_floating_point() for each in layer.parameters())
     ]
     for layer in quantized:
         plain = nn.Linear(
