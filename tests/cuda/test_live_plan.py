@@ -34,11 +34,13 @@ def masked_texts():
 def plain():
     layers = [torch.nn.Linear(512, 256), torch.nn.GELU(), torch.nn.Linear(256, 256), torch.nn.LayerNorm(256)]
     objective = Own(lambda model, batch: model(batch["x"]).square().mean())
+    layers[0].register_buffer("table", torch.zeros(2**16))
     return torch.nn.Sequential(*layers), objective, [{"x": torch.randn(64, 512)} for _ in range(16)]
 
 
 CASES = {
     "llama": lambda: built_in(live.llama(**WIDE), *LONG_TAIL),
+    "llama in bf16": lambda: built_in(live.llama(torch.bfloat16, **WIDE), 250, 250),
     "peft": lambda: built_in(lora(), 250, 250),
     "own collator": lambda: (live.llama(**WIDE), Own(size=live.in_tokens), masked_texts()),
     "vit": lambda: (live.vit(), Own(), live.images(8)),
@@ -48,7 +50,10 @@ CASES = {
 
 @pytest.mark.parametrize(
     ("case", "options"),
-    [*((case, {}) for case in CASES), ("vit", {"precision": "fp32", "activation_checkpointing": True})],
+    [
+        *((case, {"precision": "fp32"} if "bf16" in case else {}) for case in CASES),
+        ("vit", {"precision": "fp32", "activation_checkpointing": True}),
+    ],
     ids=str,
 )
 def test_the_plan_is_the_peak_of_the_steps(case, options):
@@ -82,7 +87,6 @@ def test_the_plan_is_the_peak_of_the_steps(case, options):
         for step in engine.steps(examples, epoch):
             engine.train_step(step)
     ratio = plan.memory.tensors / (torch.cuda.max_memory_allocated() - before)
-    engine.close()
     assert 0.97 < ratio < 1.1
 
 

@@ -13,6 +13,7 @@ from support import live, tiny
 from support.live import Own, plan_of
 from support.running import on_ranks
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
 
 from abreast import UsageError
 from abreast.cluster.ranks import join_ranks
@@ -57,6 +58,7 @@ CASES = {
     "own collator": lambda: (live.llama(), Own(size=live.in_tokens), live.texts(40, 40)),
     "vit": lambda: (live.vit(), Own(), live.images(4)),
     "plain": lambda: (plain(), Own(squares), rows(4)),
+    "spectral norm": lambda: (nn.Sequential(spectral_norm(nn.Linear(8, 8))), Own(squares), rows(4)),
     "compiled": lambda: (torch.compile(plain(), backend="eager"), Own(squares), rows(4)),
     "whole batches": lambda: (plain(), Own(squares, whole), [{"x": torch.randn(6, 8)}] * 2),
     "item": lambda: (plain(), Own(lambda *given: (loss := squares(*given)) / loss.item()), rows(4)),
@@ -68,7 +70,7 @@ def test_a_model_is_traced_once_in_its_own_types_and_left_alone(case, monkeypatc
     model, objective, examples = CASES[case]()
     traces, trace, keys = [], workload.trace, set(examples[0])
     monkeypatch.setattr(workload, "trace", lambda *given: traces.append(1) or trace(*given))
-    before = state_of(model.eval())
+    before = state_of(model.train(case != "vit"))
     plan = plan_of(model, objective, examples)
     assert state_of(model) == before
     assert set(examples[0]) == keys
@@ -143,9 +145,22 @@ def test_a_guess_refuses_only_what_the_state_alone_rules_out():
     assert not plan_of(model, Own(needs_data), rows(4), memory_limit=state * 9 // 10).fits
 
 
-def test_the_remedies_are_those_of_a_script():
+def test_a_margin_refuses_nothing_and_traced_activations_do():
+    def planned(limit):
+        return plan_of(plain(), Own(squares, whole), [{"x": torch.randn(10_000, 8)}], memory_limit=limit)
+
+    refused = planned(MIB)
+    assert not refused.fits
+    allowed = planned(refused.memory.tensors)
+    assert allowed.fits
+    assert "may not suffice" in allowed.warnings[0]
+
+
+def test_the_remedies_are_those_of_a_script(monkeypatch):
+    monkeypatch.setattr("abreast.planner.memory.process_bytes", lambda kind: 0)  # it would dwarf these models
+
     def verdict(model, objective, examples, short):
-        leanest = plan_of(model, objective, examples, memory_limit=MIB).memory.total
+        leanest = plan_of(model, objective, examples, memory_limit=MIB).memory.tensors
         verdict = plan_of(model, objective, examples, memory_limit=leanest - short).verdict()
         assert "--" not in verdict
         assert 'memory_limit="' in verdict

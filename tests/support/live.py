@@ -12,6 +12,7 @@ from abreast.parallel.splitting import ExampleSize
 from abreast.planner.live import plan_for_model
 from abreast.tasks.causal_lm import CausalLM
 from abreast.tasks.examples import Example
+from abreast.tasks.objective import Objective
 from abreast.tasks.text.vocabulary import Vocabulary
 from support import tiny
 
@@ -20,13 +21,14 @@ def settings_of(**options):
     return Settings(**{"precision": "fp32", "context_parallel": 1, "save_strategy": "no"} | options)
 
 
-class Own:
+class Own(Objective):
     """A user's collator and loss."""
 
-    name, config, allowed_fast_paths, settings = "Own", None, (), settings_of()
-
     def __init__(self, loss=lambda model, batch: model(**batch).loss, size=lambda example: ExampleSize(1)):
-        self.loss, self.size = loss, size
+        self._loss, self._size = loss, size
+
+    def size(self, example):
+        return self._size(example)
 
     def collate(self, examples):
         if self.size(examples[0]).alone:
@@ -35,16 +37,7 @@ class Own:
         return transformers.default_data_collator(examples)
 
     def training_loss(self, model, batch):
-        return self.loss(model, batch), 1
-
-    def using(self, fast_paths):
-        return self
-
-    def prepare_model(self, setup):
-        pass
-
-    def longest(self, tokens, labels):
-        return None
+        return self._loss(model, batch), 1
 
 
 def llama(dtype=torch.float32, **changes):

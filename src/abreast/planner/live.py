@@ -26,12 +26,12 @@ from abreast.planner.loads import LengthSample
 from abreast.planner.marked_batch import is_whole_batch
 from abreast.planner.plan import Plan, make_plan
 from abreast.planner.workload import Workload
-from abreast.tasks.base import Task
+from abreast.tasks.objective import Objective
 
 
 def plan_for_model(
     model: nn.Module,
-    objective: Task,
+    objective: Objective,
     examples: Sequence[Any],
     settings: Settings,
     ranks: Ranks,
@@ -59,9 +59,10 @@ def plan_for_model(
                 )
         except UsageError as error:
             outcome = error
-    if isinstance(plan := ranks.gather(outcome)[0], Plan):
-        return plan
-    raise outcome or plan
+    shared: Any = ranks.gather(outcome)[0]
+    if isinstance(shared, UsageError):
+        raise shared
+    return shared
 
 
 def plan_inference_for_model(model: nn.Module, settings: Settings, ranks: Ranks) -> Layout:
@@ -71,7 +72,7 @@ def plan_inference_for_model(model: nn.Module, settings: Settings, ranks: Ranks)
 
 def _workload(
     model: nn.Module,
-    objective: Task,
+    objective: Objective,
     examples: Sequence[Any],
     settings: Settings,
     optimizer: Callable[[nn.Module], torch.optim.Optimizer],

@@ -163,7 +163,9 @@ class Estimator:
         timeline = workload.timeline(self.hardware.kind, self.precision, layout)
         most = self.examples_per_group(layout.context_parallel)
         examples = max(1, min(layout.micro_batch_tokens / workload.width, most))
-        size, loads = DTYPES[self.precision].itemsize, None
+        # Without mixed precision, FSDP gathers the weights in their own type.
+        size = self.weights.trained_itemsize if self.precision == "fp32" else DTYPES[self.precision].itemsize
+        loads = None
         if timeline.follows_lengths:
             groups = self.hardware.devices // layout.context_parallel
             loads = workload.lengths.loads(

@@ -1,5 +1,6 @@
 """A layout for a workload on some hardware, with its memory and the reason for each choice."""
 
+import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -91,20 +92,20 @@ def make_plan(
         host_bytes += hardware.devices_per_node * copy
         memory = memory if hardware.kind.is_gpu else replace(memory, overhead=memory.overhead + copy)
     shortfall, suggestions = None, []
-    state = memory.weights + memory.gradients + memory.optimizer * ("optimizer" not in workload.guesses)
-    if not fits and workload.is_loaded and workload.guesses and state <= hardware.capacity_bytes:
-        warnings.append(
-            f"Memory may not suffice: by a guess, each device needs {gib(memory.total)} and has "
-            f"{gib(hardware.capacity_bytes)}. The run starts with the layout that needs least."
-        )
-    elif not fits:
+    if not fits:
         needed, had, where = memory.total, hardware.capacity_bytes, "each device"
         if needed <= had:
             needed, had, where = host_bytes, hardware.host_bytes or 0, "the host"
         shortfall = (
             f"{where} needs {gib(needed)} of memory and has {gib(had)}, which is {gib(needed - had)} short"
         )
-        suggestions = list(remedies(settings, estimator, layout))
+        if workload.is_loaded and not _is_sure_to_fail(estimator, layout, memory):
+            warnings.append(
+                f"Memory may not suffice, even with the leanest layout: by estimate, {shortfall}."
+            )
+            shortfall = None
+        else:
+            suggestions = list(remedies(settings, estimator, layout))
     elif hardware.disk_bytes is not None:
         shortfall, suggestions = _check_disk(settings, estimator, hardware.disk_bytes)
     warnings += hardware.faults
@@ -127,6 +128,14 @@ def make_plan(
         [*warnings, *workload.guesses.values()],
         workload.mean_tokens,
     )
+
+
+def _is_sure_to_fail(estimator: Estimator, layout: Layout, memory: Memory) -> bool:
+    """Whether what was measured does not fit, without guesses and margins."""
+    hardware, guesses = estimator.hardware, estimator.workload.guesses
+    if layout.cpu_offload and estimator.host_bytes(layout) > (hardware.host_bytes or math.inf):
+        return True
+    return memory.tensors - sum(getattr(memory, part) for part in guesses) > hardware.capacity_bytes
 
 
 def _beyond_trained_positions(workload: Workload) -> list[str]:

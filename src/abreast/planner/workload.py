@@ -30,8 +30,8 @@ from abreast.parallel.layout import Layout
 from abreast.planner.dry_run import Timeline, rough_timeline, trace, unpacked_shape
 from abreast.planner.fake_tensors import AllocationRecorder
 from abreast.planner.loads import LengthSample
-from abreast.tasks.base import Task
 from abreast.tasks.examples import Example
+from abreast.tasks.objective import Objective
 from abreast.tasks.user_task import is_built_in
 
 ADAM_COPIES = 2
@@ -85,9 +85,11 @@ class Weights:
         lora = {layer for name, layer in model.named_modules() if "lora_" in name}
         quantizable = [
             sum(
-                unpacked_shape(layer.weight).numel()
+                unpacked_shape(weight).numel()
                 for layer in block.modules()
                 if isinstance(layer, nn.Linear | Conv1D) and layer not in lora
+                for weight in layer.parameters(recurse=False)  # reading `weight` may run a parametrization
+                if weight.ndim > 1
             )
             for block in blocks
         ]
@@ -138,7 +140,7 @@ class Workload:
     frozen_dtype: Callable[[Precision], torch.dtype] | None
     """The type in which frozen weights will be loaded, or None if `model` itself trains, as it is."""
     settings: Settings
-    task: Task
+    task: Objective
     longest: Example
     mean_tokens: float
     weights: Weights
@@ -152,7 +154,7 @@ class Workload:
     """A cap on the budget that the plan chooses for a micro-batch."""
     is_lora_estimate: bool = False
     guesses: dict[str, str] = field(default_factory=dict)
-    """A warning for each part that could not be measured."""
+    """A warning for each part of `Memory` that could not be measured."""
     _timelines: dict[Any, Timeline] = field(default_factory=dict)
     _context_obstacles: dict[Any, str | None] = field(default_factory=dict)
 
@@ -293,7 +295,7 @@ def _timeline_key(kind: DeviceKind, precision: Precision, layout: Layout) -> tup
     return kind.is_gpu, kind.has_bf16, precision, *saving
 
 
-def setup_for(model: Any, task: Task, kind: DeviceKind, precision: Precision, layout: Layout) -> Setup:
+def setup_for(model: Any, task: Any, kind: DeviceKind, precision: Precision, layout: Layout) -> Setup:
     """Describe a run to the fast paths, and show the task its model. The planner and the workers both do."""
     runs_user_code = not (is_stock(model) and is_built_in(task)) or bool(task.compute_loss)
     setup = Setup(model, kind, precision, layout, task, runs_user_code)
