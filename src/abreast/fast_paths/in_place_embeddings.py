@@ -47,9 +47,13 @@ class InPlaceEmbeddings(FastPath):
             yield
 
 
-@once_per_model
 def _trained_embeddings(model: nn.Module) -> list[nn.Embedding]:
-    return [each for each in model.modules() if isinstance(each, nn.Embedding) and each.weight.requires_grad]
+    return [each for each in _embeddings(model) if each.weight.requires_grad]
+
+
+@once_per_model
+def _embeddings(model: nn.Module) -> list[nn.Embedding]:
+    return [each for each in model.modules() if isinstance(each, nn.Embedding)]
 
 
 class _LookupMode(TorchFunctionMode):
