@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 import abreast
 from abreast.cluster.devices import DeviceKind
 from abreast.compat.torch import CAN_REDISPATCH
-from abreast.fast_paths.base import FastPaths, Setup
+from abreast.fast_paths.base import FastPathOptions, FastPaths, Setup
 from abreast.fast_paths.choose import verified_fast_paths
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.models.loading import build_model
@@ -190,12 +190,12 @@ def test_a_model_whose_examples_are_not_its_first_dimension_keeps_torchs_masks_a
     ],
 )
 def test_a_run_says_which_masks_it_draws(is_gpu, options, reason):
-    settings = types.SimpleNamespace(**{"full_determinism": False} | options)
-    kind, task = types.SimpleNamespace(is_gpu=is_gpu), types.SimpleNamespace(settings=settings)
+    kind = types.SimpleNamespace(is_gpu=is_gpu)
+    task = types.SimpleNamespace(fast_path_options=FastPathOptions(**options))
     setup = Setup(nn.Dropout(), kind, "fp32", Layout("ddp", 10), task)
-    obstacle = PerExampleDropout().obstacle(setup, FastPaths())
+    found = PerExampleDropout().unsupported_reason(setup, FastPaths())
 
-    assert obstacle is None if reason is None else reason in obstacle
+    assert found is None if reason is None else reason in found
 
 
 def test_the_plan_counts_the_attention_weights_that_per_example_masks_keep_on_a_gpu(tmp_path):

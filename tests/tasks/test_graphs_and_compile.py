@@ -1,5 +1,6 @@
 """Buckets, CUDA graphs and compiled blocks. `test_same_result.py` trains with them."""
 
+import itertools
 import json
 import random
 from dataclasses import replace
@@ -12,7 +13,7 @@ from support import graphs, reference, sabotage, tiny
 from support.running import train_all
 
 from abreast.cluster.devices import DeviceKind, autocast
-from abreast.fast_paths import choose, cpu_attention, rehearsal, varlen_attention
+from abreast.fast_paths import choose, cpu_attention, pass_benchmark, varlen_attention
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.buckets import Buckets, shape_of
 from abreast.fast_paths.host_reads import forbid_host_reads
@@ -62,7 +63,7 @@ def test_an_epoch_of_dolly_takes_few_shapes_and_little_filler(job, shared, ranks
     setup = setup_of(prepared, build_meta_model(prepared.model_spec, "fp32"))
     task, splitter = prepared.task.using(choose.expected_fast_paths(setup)), Splitter(ranks, 32768, 0)
     task.target_cost = 28 / 106  # SmolLM2-135M's output layer against its blocks
-    sample = RemainingRun(examples, 16, 0, 0, splitter).micro_batches(task, 512)
+    sample = itertools.islice(RemainingRun(examples, 16, 0, 0, splitter).micro_batches(task.size), 512)
     buckets = Buckets.fit([task.collate(each) for each in sample], task.target_cost)
 
     random.Random(0).shuffle(examples)
@@ -118,8 +119,8 @@ def test_a_graph_that_replays_stale_inputs_stands_down(job, recorded_graphs):
 def test_auto_keeps_graphs_only_if_they_are_faster(job, recorded_graphs, seconds, outcome):
     prepared = job("bert", "classification", tiny.id_rows("classification"), {"hidden_dropout_prob": 0.1})
     with (
-        mock.patch.object(rehearsal.Rehearsal, "_seconds", side_effect=[seconds, 1] * 5),
-        mock.patch.object(PerExampleDropout, "obstacle", return_value="a GPU draws torch's masks"),
+        mock.patch.object(pass_benchmark.PassBenchmark, "_seconds", side_effect=[seconds, 1] * 5),
+        mock.patch.object(PerExampleDropout, "unsupported_reason", return_value="a GPU draws torch's masks"),
     ):
         assert outcome in str(decided(prepared)[1].as_json()["cuda_graphs"])
 

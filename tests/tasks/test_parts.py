@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.encoding import prepare
 
-from abreast.tasks import parts
+from abreast.tasks import base
 from abreast.tasks.examples import Examples
 
 CLASSES = 100
@@ -33,14 +33,14 @@ def evaluator(kind, rows):
 
 @pytest.fixture(autouse=True)
 def standard_loss(monkeypatch):
-    monkeypatch.setattr("abreast.tasks.text_task.TextTask.uses_own_loss", False)
+    monkeypatch.setattr("abreast.tasks.text_objective.TextObjective.uses_own_loss", False)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_parts_give_the_result_of_the_whole(monkeypatch, kind):
     evaluate = evaluator(kind, 200)
     whole = evaluate(200, predict=True)
-    monkeypatch.setattr(parts, "_EXAMPLES_IN_PART", 33)
+    monkeypatch.setattr(base, "_EXAMPLES_IN_PART", 33)
     cut = evaluate(200, predict=True)
     assert cut.metrics == pytest.approx(whole.metrics)
     assert evaluate(200).metrics == cut.metrics
@@ -50,7 +50,7 @@ def test_parts_give_the_result_of_the_whole(monkeypatch, kind):
 
 @pytest.mark.parametrize("kind", ["classes", "sets", "tags"])
 def test_memory_does_not_grow_by_the_logits(monkeypatch, kind):
-    monkeypatch.setattr(parts, "_EXAMPLES_IN_PART", 100)
+    monkeypatch.setattr(base, "_EXAMPLES_IN_PART", 100)
     evaluate, peaks = evaluator(kind, 1200), []
     for count in (200, 1200):
         tracemalloc.start()

@@ -1,8 +1,10 @@
 """One interface to transformers 5.17 and later."""
 
 import copy
+import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,6 +36,24 @@ def forget_kernels_except(config: Any, allowed: list[str]) -> None:
     for part in vars(config).values():
         if hasattr(part, "sub_configs"):
             forget_kernels_except(part, allowed)
+
+
+def attention_implementation(config: Any) -> str | None:
+    """Return the name of the attention that a model with this config runs, such as "sdpa"."""
+    return config._attn_implementation
+
+
+@contextmanager
+def wrapping_sdpa(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside, all models attend by `wrapper(sdpa, ...)`. The name stays "sdpa", since models branch on it."""
+    from transformers import AttentionInterface
+
+    sdpa = AttentionInterface()["sdpa"]
+    AttentionInterface.register("sdpa", functools.partial(wrapper, sdpa))
+    try:
+        yield
+    finally:
+        AttentionInterface.register("sdpa", sdpa)
 
 
 def enable_activation_checkpointing(model: Any) -> None:

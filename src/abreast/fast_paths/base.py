@@ -1,10 +1,9 @@
-"""The interface of a fast path, and `FastPaths`, the value that says which of them a run uses."""
+"""What decides the fast paths of a run, and `FastPaths`, the value that says which of them it uses."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 import torch
 from torch import nn
@@ -12,13 +11,13 @@ from torch import nn
 from abreast.cluster.devices import DTYPES, DeviceKind
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.remaining_run import RemainingRun
+from abreast.models.vocabulary import ModelVocabulary
 from abreast.options import Precision, Settings
 from abreast.parallel.layout import Layout
-
-if TYPE_CHECKING:
-    from abreast.fast_paths.trial import Trial
+from abreast.parallel.splitting import ExampleSize
 
 P = TypeVar("P", bound="FastPath")
+Scope = AbstractContextManager[Any]
 
 
 class FastPathOptions(NamedTuple):
@@ -34,6 +33,42 @@ class FastPathOptions(NamedTuple):
         return cls(*(getattr(settings, name) for name in cls._fields))
 
 
+class Trainable(Protocol):
+    """What the fast paths know of any objective. `tasks/objective.py` says what the members mean."""
+
+    name: str
+    config: Any
+    allowed_fast_paths: tuple[type["FastPath"], ...]
+    fast_path_options: FastPathOptions
+
+    def using(self, fast_paths: "FastPaths") -> Self: ...
+    def size(self, example: Any) -> ExampleSize: ...
+    def collate(self, examples: list[Any]) -> Any: ...
+    def training_loss(self, model: Any, batch: Any) -> tuple[torch.Tensor, Any]: ...
+
+
+@runtime_checkable
+class TrainableOnText(Trainable, Protocol):
+    """What they know of a `TextObjective`, whose batches and loss they may change."""
+
+    compute_loss: Any
+    target_cost: float
+    packed_length: int
+    padding_sides: tuple[Literal["right", "left"], ...]
+
+    @property
+    def vocabulary(self) -> ModelVocabulary: ...
+    @property
+    def longest_input(self) -> int: ...
+    @property
+    def has_prompts(self) -> bool: ...
+    def sample(self, tokens: int, offset: int = 0) -> Any: ...
+    def longest(self, tokens: int, labels: int) -> Any: ...
+    def logits(self, model: Any, batch: Any) -> torch.Tensor: ...
+    def loss(self, model: Any, batch: Any) -> tuple[torch.Tensor, Any]: ...
+    def loss_of_logits(self, logits: torch.Tensor, batch: Any, smoothing: float) -> torch.Tensor: ...
+
+
 @dataclass(frozen=True)
 class Setup:
     """Everything that decides which fast paths a run can use. The model may be on the meta device."""
@@ -42,18 +77,25 @@ class Setup:
     kind: DeviceKind
     precision: Precision
     layout: Layout
-    task: Any = None
-    """The `abreast.Task`. A user's own loop has none."""
+    task: Trainable | None = None
+    """The objective. A user's own loop has none."""
     runs_user_code: bool = True
     """Whether the model or the loss is the user's own, and so may do anything in a pass."""
     remaining: RemainingRun | None = None
     """Only the workers of a task know it."""
 
     @property
+    def text_task(self) -> TrainableOnText:
+        """The objective, for a path that it has allowed."""
+        assert isinstance(self.task, TrainableOnText)
+        return self.task
+
+    @property
     def options(self) -> FastPathOptions:
         """A user's own loop has no settings, and asks torch itself for determinism."""
-        options = self.task.fast_path_options if self.task else None
-        return options or FastPathOptions(full_determinism=torch.are_deterministic_algorithms_enabled())
+        if self.task:
+            return self.task.fast_path_options
+        return FastPathOptions(full_determinism=torch.are_deterministic_algorithms_enabled())
 
     @property
     def compute_precision(self) -> Precision:
@@ -75,42 +117,13 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class FastPath(ABC):
+class FastPath:
     """A faster way to the result that the plain path gives."""
 
     name: ClassVar[str]
     """Its key under `fast_paths` in `summary.json`."""
-    fallback: ClassVar[str]
-    """A sentence for the user, which says what runs instead if the trial fails."""
-    needs_task: ClassVar[bool] = True
-    """Whether it changes the batches or the loss. Such a path runs only where the task allows it."""
-    changes_layers: ClassVar[bool] = True
-    """For a path that needs no task: whether it would make a compiled model compile again."""
-    option: ClassVar[str | None] = None
-    """The setting that is `auto`, true or false for this path, if it has one."""
 
-    def configured(self, setup: Setup) -> Self:
-        """Return this path with any settings that follow from the setup."""
-        return self
-
-    def obstacle(self, setup: Setup, earlier: "FastPaths") -> str | None:
-        """Say why this path does not apply, without weights or data. `earlier` are the paths before it."""
-        return None
-
-    @abstractmethod
-    def verify(self, trial: "Trial", earlier: "FastPaths") -> Self:
-        """Compare this path with the plain one on the device, and return it with what was measured.
-
-        Raises `Mismatch` if the results differ. Any other exception also makes the path stand down.
-        """
-
-    def added_to(self, earlier: "FastPaths") -> "FastPaths":
-        """Return the paths with this one in use. It may change or replace those before it."""
-        return earlier.using(self)
-
-    def applied(
-        self, model: nn.Module, accumulator: GradientAccumulator | None
-    ) -> AbstractContextManager[Any]:
+    def applied(self, model: nn.Module, accumulator: GradientAccumulator | None) -> Scope:
         """Change the model for the length of a `with` block. `accumulator` is given for a training step."""
         return nullcontext()
 

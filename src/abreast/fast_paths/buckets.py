@@ -113,7 +113,7 @@ class Buckets:
             inputs=inputs,
             targets=pad(batch.targets, (0, 0) * (batch.targets.ndim - 1) + missing),
             positions=pad(batch.positions, missing, value=last - 1),
-            is_real=torch.arange(shape.targets) < len(batch.targets),
+            target_mask=torch.arange(shape.targets) < len(batch.targets),
         )
 
 

@@ -1,6 +1,6 @@
 """Decides which fast paths a run uses."""
 
-import traceback
+import logging
 
 import torch
 
@@ -15,18 +15,15 @@ from abreast.fast_paths.fused_norms import FusedNorms
 from abreast.fast_paths.in_place_embeddings import InPlaceEmbeddings
 from abreast.fast_paths.in_place_gradients import InPlaceGradients
 from abreast.fast_paths.left_padded_prompts import LeftPaddedPrompts
-from abreast.fast_paths.packed_rows import PackedRows
-from abreast.fast_paths.padded_batches import PaddedBatches
+from abreast.fast_paths.padded_batches import PackedRows, PaddedBatches, SkipAttentionMask, StandardLoss
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.fast_paths.per_example_rope import PerExampleRope
 from abreast.fast_paths.repeated_key_heads import RepeatedKeyHeads
-from abreast.fast_paths.skip_attention_mask import SkipAttentionMask
 from abreast.fast_paths.skip_unread_tokens import SkipUnreadTokens
-from abreast.fast_paths.standard_loss import StandardLoss
-from abreast.fast_paths.trial import Mismatch, Trial
+from abreast.fast_paths.trial import Candidate, Mismatch, Trial
 from abreast.fast_paths.unpadded import Unpadded
 
-ALL_PATHS: list[FastPath] = [
+ALL_PATHS: list[Candidate] = [
     RepeatedKeyHeads(),
     PerExampleRope(),
     PaddedBatches(),
@@ -52,7 +49,7 @@ def expected_fast_paths(setup: Setup, ruled_out: tuple[type[FastPath], ...] = ()
     """Return the paths that a run uses if every trial passes. The planner traces with these."""
     paths = FastPaths()
     for path in (each.configured(setup) for each in ALL_PATHS):
-        reason = "it was ruled out" if isinstance(path, ruled_out) else _obstacle(path, setup, paths)
+        reason = "it was ruled out" if isinstance(path, ruled_out) else _reason_against(path, setup, paths)
         paths = paths.without(path.name, reason) if reason else path.added_to(paths)
     return paths
 
@@ -61,7 +58,7 @@ def verified_fast_paths(setup: Setup, ranks: Ranks) -> FastPaths:
     """Try each expected path on the device, and keep those that pass on every rank. Every rank calls this."""
     paths, trial = FastPaths(), Trial(setup, ranks.device)
     for path in (each.configured(setup) for each in ALL_PATHS):
-        if reason := _obstacle(path, setup, paths):
+        if reason := _reason_against(path, setup, paths):
             was_asked_for = _wish(path, setup) is True
             notices = [f"{path.option} is true, but cannot be honoured: {reason}."] * was_asked_for
             paths = paths.without(path.name, reason, *notices)
@@ -73,32 +70,32 @@ def verified_fast_paths(setup: Setup, ranks: Ranks) -> FastPaths:
             notice = f"The fast path {path.name} is off: {failure}. {path.fallback}"
             paths = paths.without(path.name, failure, notice)
         else:
-            assert isinstance(outcomes[0], FastPath)
+            assert isinstance(outcomes[0], Candidate)
             paths = outcomes[0].added_to(paths)
     del trial
     release_memory(ranks.device)
     return paths
 
 
-def _wish(path: FastPath, setup: Setup) -> bool | str:
+def _wish(path: Candidate, setup: Setup) -> bool | str:
     return getattr(setup.options, path.option) if path.option else "auto"
 
 
-def _obstacle(path: FastPath, setup: Setup, earlier: FastPaths) -> str | None:
+def _reason_against(path: Candidate, setup: Setup, earlier: FastPaths) -> str | None:
     if _wish(path, setup) is False:
         return f"{path.option} is false"
     if path.option and _wish(path, setup) == "auto" and setup.task and setup.options.full_determinism:
         return "with full_determinism, no choice may depend on a timing"
     if path.needs_task and setup.task is None:
         return "the loop has its own collate and loss"
-    if path.needs_task and type(path) not in setup.task.allowed_fast_paths:
+    if path.needs_task and setup.task and type(path) not in setup.task.allowed_fast_paths:
         return NOT_FOR_THIS_TASK
     if not path.needs_task and path.changes_layers and any(map(is_compiled, setup.model.modules())):
         return "the model is compiled, and changing its layers would compile it again"
-    return path.obstacle(setup, earlier)
+    return path.unsupported_reason(setup, earlier)
 
 
-def _try(path: FastPath, trial: Trial, earlier: FastPaths) -> FastPath | str:
+def _try(path: Candidate, trial: Trial, earlier: FastPaths) -> Candidate | str:
     """Return the verified path, or the reason why it failed."""
     try:
         with seeded(trial.device, 0), torch.enable_grad():
@@ -106,7 +103,8 @@ def _try(path: FastPath, trial: Trial, earlier: FastPaths) -> FastPath | str:
     except Mismatch as mismatch:
         return f"its trial gave {mismatch}"
     except Exception as error:  # an unknown model or device may fail in any way, and can still train plainly
-        if trial.task is not None:  # the rank's log takes the details; a user's own loop has no such log
-            traceback.print_exception(error)
+        # A worker's log takes the traceback. In a user's own loop it would only repeat the notice.
+        level = logging.WARNING if trial.setup.task else logging.DEBUG
+        logging.getLogger(__name__).log(level, "The trial of %s failed.", path.name, exc_info=True)
         first_line = str(error).strip().partition("\n")[0][:160].rstrip(".")
         return f"its trial raised {type(error).__name__}: {first_line}"

@@ -1,28 +1,29 @@
 """Computes the cross-entropy only at the targets, a chunk at a time, so that no full logits tensor exists."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
+from torch.autograd.function import once_differentiable
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from abreast.fast_paths.accumulator import GradientAccumulator
-from abreast.fast_paths.base import FastPath, FastPaths, Setup
+from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.logit_transform import LogitTransform, fit_logit_transform
 from abreast.fast_paths.matmul import add_product, compute_dtype
-from abreast.fast_paths.standard_loss import StandardLoss
-from abreast.fast_paths.trial import Trial, require_close
+from abreast.fast_paths.padded_batches import StandardLoss
+from abreast.fast_paths.trial import Candidate, Trial, require_close
 
 _accumulator: ContextVar[GradientAccumulator | None] = ContextVar("accumulator", default=None)
 
 
 @dataclass(frozen=True)
-class ChunkedLoss(FastPath):
+class ChunkedLoss(Candidate):
     name = "chunked_loss"
     fallback = "This model's output layer is unusual, so it computes all logits, not only the targets'."
 
@@ -31,7 +32,7 @@ class ChunkedLoss(FastPath):
     kernel: Callable[..., Any] | None = None
     """A compiled `chunk_cross_entropy`."""
 
-    def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
+    def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
         if StandardLoss not in earlier:
             return "the loss reads the logits itself"
         layer = setup.model.get_output_embeddings()
@@ -85,20 +86,7 @@ class ChunkedLoss(FastPath):
         states = target_states(model, batch)
         accumulator = _accumulator.get() if is_whole_loss else None
         layer = model.get_output_embeddings()
-        return self.of_states(layer, states, batch.targets, smoothing, accumulator, batch.is_real)
-
-    @torch.no_grad()
-    def log_probabilities(
-        self, layer: nn.Linear, states: torch.Tensor, targets: torch.Tensor
-    ) -> torch.Tensor:
-        """Return that of each target, without a gradient."""
-        rows, transform = max(1, self.logits_per_chunk // len(layer.weight)), self.transform.on(states.device)
-        dtype = compute_dtype(layer.weight)
-        weight, parts = layer.weight.to(dtype), []
-        for chunk, wanted in zip(states.split(rows), targets.split(rows), strict=True):
-            logits = transform.apply_(nn.functional.linear(chunk.to(dtype), weight, layer.bias).float())
-            parts.append(-nn.functional.cross_entropy(logits, wanted, reduction="none"))
-        return torch.cat(parts)
+        return self.of_states(layer, states, batch.targets, smoothing, accumulator, batch.target_mask)
 
     def of_states(
         self,
@@ -107,21 +95,59 @@ class ChunkedLoss(FastPath):
         targets: torch.Tensor,
         smoothing: float,
         accumulator: GradientAccumulator | None = None,
-        is_real: torch.Tensor | None = None,
+        target_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Return the summed cross-entropy of `layer(states)`, where `states` is [targets, width].
+        """Return the summed cross-entropy of `layer(states)`, where `states` is [targets, width]."""
+        head = self._head(layer, accumulator)
+        states = states.to(compute_dtype(layer.weight))
+        return _CrossEntropy.apply(states, layer.weight, layer.bias, targets, head, smoothing, target_weights)
 
-        `is_real` gives each target a weight, which may also be any number.
+    def log_probabilities(
+        self, layer: nn.Linear, states: torch.Tensor, targets: torch.Tensor
+    ) -> torch.Tensor:
+        """Return each target token's log-probability. Any loss of these can be differentiated, once."""
+        states, head = states.to(compute_dtype(layer.weight)), self._head(layer, _accumulator.get())
+        return _LogProbabilities.apply(states, layer.weight, layer.bias, targets, head)
+
+    def _head(self, layer: nn.Linear, accumulator: GradientAccumulator | None) -> "_Head":
+        # fp16's loss scale and the logits' own scale are factors that are applied to finished gradients.
+        is_scaled = compute_dtype(layer.weight) == torch.float16 or self.transform.scale != 1
+        is_accepted = accumulator and not is_scaled and accumulator.accepts(layer.weight)
+        return _Head(self, accumulator if is_accepted else None, torch.is_grad_enabled())
+
+    def over_chunks(
+        self,
+        operands: Sequence[Any],
+        gradients: Sequence[Any],
+        targets: torch.Tensor,
+        smoothing: float = 0,
+        target_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Return each target's weighted loss. `operands` are the states, the weight and the bias.
+
+        The gradients of the losses' sum, less the logits' scale, go to those `gradients` that are not None.
         """
-        dtype, weight = compute_dtype(layer.weight), layer.weight
-        # fp16's loss scale and the logits' own scale are factors that are applied in the backward pass.
-        if accumulator and (
-            dtype == torch.float16 or self.transform.scale != 1 or not accumulator.accepts(weight)
-        ):
-            accumulator = None
-        with torch.autocast(states.device.type, enabled=False):
-            options = self, smoothing, is_real, accumulator, torch.is_grad_enabled()
-            return _ChunkedCrossEntropy.apply(states.to(dtype), weight, layer.bias, targets, options)
+        states, weight, bias = (None if each is None else each.to(operands[0].dtype) for each in operands)
+        for_states, for_weight, for_bias = gradients
+        transform, rows = self.transform.on(targets.device), max(1, self.logits_per_chunk // len(weight))
+        losses = torch.empty_like(targets, dtype=torch.float32)
+        options = transform, smoothing, for_bias is not None, any(each is not None for each in gradients)
+        with torch.autocast(targets.device.type, enabled=False):
+            for start in range(0, len(targets), rows):
+                part = slice(start, start + rows)
+                weights = None if target_weights is None else target_weights[part, None]
+                # No name holds the logits, so that the kernel can free them.
+                losses[part], errors, summed_errors = (self.kernel or chunk_cross_entropy)(
+                    nn.functional.linear(states[part], weight, bias), targets[part, None], weights, *options
+                )
+                if for_bias is not None:
+                    for_bias += summed_errors
+                if for_states is not None:
+                    for_states[part] = errors @ weight
+                if for_weight is not None:
+                    add_product(for_weight, errors.T, states[part])
+                del errors
+        return losses
 
 
 class _ReachedOutputLayer(Exception):
@@ -144,13 +170,13 @@ def target_states(model: Any, batch: Any) -> torch.Tensor:
 def chunk_cross_entropy(
     logits: torch.Tensor,
     wanted: torch.Tensor,
-    is_real: torch.Tensor | None,
+    target_weights: torch.Tensor | None,
     transform: LogitTransform,
     smoothing: float,
     has_bias: bool,
     training: bool,
 ) -> tuple[Any, Any, Any]:
-    """Return the summed loss and, in training, its gradients for the logits and for a bias."""
+    """Return each row's loss and, in training, the gradients for the logits and for a bias."""
     dtype, classes = logits.dtype, logits.shape[1]
     # In place where nothing is compiled. A compiled function would have to write its input back.
     logits = transform.apply_(logits.to(torch.float32, copy=torch.compiler.is_compiling()))
@@ -160,7 +186,7 @@ def chunk_cross_entropy(
     losses = (smoothing - 1) * scores.gather(1, wanted)
     if smoothing:
         losses -= smoothing / classes * scores.sum(1, keepdim=True)
-    loss = (losses if is_real is None else losses * is_real).sum()
+    loss = (losses if target_weights is None else losses * target_weights)[:, 0]
     if not training:
         return loss, None, None
     if torch.compiler.is_compiling():  # a comparison fuses with its neighbours, and a scatter does not
@@ -169,60 +195,80 @@ def chunk_cross_entropy(
         errors = scores.exp_().scatter_add_(1, wanted, scores.new_full(wanted.shape, smoothing - 1))
     if smoothing:
         errors -= smoothing / classes
-    for factor in (slope, is_real):
+    for factor in (slope, target_weights):
         if factor is not None:
             errors *= factor
     return loss, errors.to(dtype), errors.sum(0) if has_bias else None
 
 
-class _ChunkedCrossEntropy(torch.autograd.Function):
+class _Head(NamedTuple):
+    """How one call treats the output layer."""
+
+    path: ChunkedLoss
+    accumulator: GradientAccumulator | None
+    """If given, the weight's gradient goes straight to its buffer."""
+    is_training: bool
+
+    def differentiate(self, operands: Sequence[Any], needs: Sequence[bool], *arguments: Any) -> Any:
+        """Return each target's loss, and the gradients that autograd is to get. See `over_chunks`."""
+        states, weight, bias = operands
+        needs = [needs[0], needs[1] and not self.accumulator, needs[2]]
+        gradients = buffers = [
+            torch.zeros_like(each, dtype=torch.float32) if self.is_training and needed else None
+            for each, needed in zip(operands, needs, strict=True)
+        ]
+        if self.accumulator:
+            buffers = [gradients[0], self.accumulator.gradient_of(weight), gradients[2]]
+        if self.accumulator and not self.accumulator.is_accumulating:  # a backward pass keeps no cast
+            weight = self.accumulator.cast(weight, states.dtype)
+        return self.path.over_chunks((states, weight, bias), buffers, *arguments), gradients
+
+    def scaled(self, gradients: Sequence[Any], factor: torch.Tensor) -> list[torch.Tensor | None]:
+        factor = factor * self.path.transform.scale
+        return [None if each is None else each.mul_(factor) for each in gradients]
+
+
+class _CrossEntropy(torch.autograd.Function):
     """Computes the gradients in the forward pass, while a chunk's logits are at hand."""
 
     @staticmethod
-    def forward(
-        ctx: Any, states: torch.Tensor, weight: torch.Tensor, bias: Any, targets: torch.Tensor, options: Any
-    ) -> torch.Tensor:
-        path, smoothing, is_real, accumulator, training = options
-        transform, classes = path.transform.on(states.device), len(weight)
-        needs = [training and needed for needed in ctx.needs_input_grad[:3]]
-        needs[1] = needs[1] and accumulator is None
-        for_states, for_weight, for_bias = ctx.gradients = [
-            torch.zeros_like(tensor, dtype=torch.float32) if needed else None
-            for tensor, needed in zip((states, weight, bias), needs, strict=True)
-        ]
-        if accumulator:
-            for_weight, weight = accumulator.gradient_of(weight), accumulator.cast(weight, states.dtype)
-        weight, bias = weight.to(states.dtype), None if bias is None else bias.to(states.dtype)
-        loss = states.new_zeros((), dtype=torch.float32)
-        rows = max(1, path.logits_per_chunk // classes)
-        for start in range(0, len(states), rows):
-            chunk, wanted = states[start : start + rows], targets[start : start + rows, None]
-            weights = None if is_real is None else is_real[start : start + rows, None]
-            # No name holds the logits, so that the kernel can free them.
-            part, errors, summed_errors = (path.kernel or chunk_cross_entropy)(
-                nn.functional.linear(chunk, weight, bias),
-                wanted,
-                weights,
-                transform,
-                smoothing,
-                for_bias is not None,
-                training,
-            )
-            loss += part
-            if not training:
-                continue
-            if for_bias is not None:
-                for_bias += summed_errors
-            if for_states is not None:
-                for_states[start : start + rows] = errors @ weight
-            if for_weight is not None:
-                add_product(for_weight, errors.T, chunk)
-            del errors
-        ctx.scale = transform.scale
-        return loss
+    def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
+        *operands, targets, ctx.head, smoothing, weights = arguments
+        needs = ctx.needs_input_grad
+        losses, ctx.gradients = ctx.head.differentiate(operands, needs, targets, smoothing, weights)
+        return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        factor = upstream * ctx.scale
-        return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), None, None
+        return *ctx.head.scaled(gradients, upstream), None, None, None, None
+
+
+class _LogProbabilities(torch.autograd.Function):
+    """A trained layer's gradient needs each target's weight, so backward computes the logits again.
+
+    Under a frozen layer a target affects only its own state, whose gradient forward leaves ready to scale.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
+        *operands, targets, ctx.head = arguments
+        ctx.is_frozen = not any(ctx.needs_input_grad[1:3])
+        needs = [ctx.is_frozen and ctx.needs_input_grad[0], False, False]
+        losses, gradients = ctx.head._replace(accumulator=None).differentiate(operands, needs, targets)
+        ctx.save_for_backward(*(gradients[:1] if ctx.is_frozen else [*operands, targets]))
+        return -losses
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        head, needs, (*operands, last) = ctx.head, ctx.needs_input_grad, ctx.saved_tensors
+        if ctx.is_frozen:
+            return last * (-upstream[:, None] * head.path.transform.scale), None, None, None, None
+        if head.accumulator and head.accumulator.is_accumulating:
+            return *head.differentiate(operands, needs, last, 0, -upstream)[1], None, None
+        # Weights of at most 1 cannot overflow in fp16, whatever the loss scale.
+        largest = nn.functional.pad(upstream.abs(), (0, 1), value=1e-30).max()
+        head = head._replace(accumulator=None)
+        _, gradients = head.differentiate(operands, needs, last, 0, -upstream / largest)
+        return *head.scaled(gradients, largest), None, None

@@ -15,15 +15,15 @@ from torch import nn
 from abreast.compat.torch import compile_leniently, default_compile_cache
 from abreast.data.cache import cache_folder
 from abreast.fast_paths.accumulator import GradientAccumulator
-from abreast.fast_paths.base import FastPath, FastPaths, Setup
+from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.chunked_loss import ChunkedLoss, chunk_cross_entropy
 from abreast.fast_paths.fused_norms import FusedNorms
 from abreast.fast_paths.in_place_gradients import InPlaceGradients
 from abreast.fast_paths.model_cache import once_per_model
+from abreast.fast_paths.pass_benchmark import PassBenchmark
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
-from abreast.fast_paths.rehearsal import Rehearsal
 from abreast.fast_paths.skip_unread_tokens import SkipUnreadTokens
-from abreast.fast_paths.trial import Trial
+from abreast.fast_paths.trial import Candidate, Trial
 from abreast.parallel.blocks import checkpointed_forward, find_blocks
 
 _SHORTEST_CPU_RUN_SECONDS, _SHORTEST_GPU_RUN_SECONDS = 600, 300
@@ -32,14 +32,16 @@ _GPU_FLOPS, _CPU_FLOPS, _HOST_SECONDS_PER_BLOCK = 1e14, 1e11, 2e-3
 _REPLACED = SkipUnreadTokens, FusedNorms, InPlaceGradients
 
 
-class Compiled(FastPath):
+class Compiled(Candidate):
     name = "compiled"
     fallback = "The model runs without torch.compile."
     option = "compile"
     is_strict = False
 
-    def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
-        settings = setup.task.settings
+    def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
+        options = setup.options
+        if setup.layout.context_parallel > 1:
+            return "under context_parallel each block holds collectives, which its trial cannot run"
         if setup.runs_user_code:
             return "your own model or loss is not compiled"
         if PerExampleDropout in earlier:
@@ -48,25 +50,25 @@ class Compiled(FastPath):
             return "the model has no repeated blocks"
         if setup.layout.activation_checkpointing and not setup.model.supports_gradient_checkpointing:
             return "the model has no activation checkpointing of its own"
-        if settings.load_in_4bit and settings.compile == "auto":
+        if options.load_in_4bit and options.compile == "auto":
             return "4-bit layers are compiled only with compile true"
         if setup.remaining is None:
             return "it is decided when the run starts"
         shortest = _SHORTEST_GPU_RUN_SECONDS if setup.kind.is_gpu else _SHORTEST_CPU_RUN_SECONDS
-        if settings.compile == "auto" and (seconds := _expected_seconds(setup)) < shortest:
+        if options.compile == "auto" and (seconds := _expected_seconds(setup)) < shortest:
             return f"a run of about {seconds:.0f} s of computing would not repay it"
         return None
 
     def verify(self, trial: Trial, earlier: FastPaths) -> Self:
         default_compile_cache(cache_folder() / "compiled")
-        rehearsal = Rehearsal(trial)
+        benchmark = PassBenchmark(trial)
         plain, strict, lenient = (
-            rehearsal.training_pass(paths)
+            benchmark.training_pass(paths)
             for paths in (earlier, _StrictlyCompiled().added_to(earlier), self.added_to(earlier))
         )
-        rehearsal.require_same_gradients(strict, plain)
-        if trial.task.settings.compile == "auto":
-            rehearsal.require_faster(lenient, plain)
+        benchmark.require_same_gradients(strict, plain)
+        if trial.setup.options.compile == "auto":
+            benchmark.require_faster(lenient, plain)
         return self
 
     def added_to(self, earlier: FastPaths) -> FastPaths:

@@ -11,8 +11,8 @@ import torch
 from torch.nn.functional import pad
 
 from abreast.errors import UsageError
-from abreast.fast_paths.base import FastPath, FastPaths, Setup
-from abreast.fast_paths.trial import Mismatch, Trial, require_close
+from abreast.fast_paths.base import FastPaths, Setup
+from abreast.fast_paths.trial import Candidate, Mismatch, Trial, require_close
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.fast_paths.varlen_attention import varlen_attention
 from abreast.parallel.context import RowShare
@@ -26,16 +26,16 @@ def refusal(ranks: int, reason: str, fix: str = "") -> UsageError:
 
 
 @dataclass(frozen=True)
-class ContextParallel(FastPath):
+class ContextParallel(Candidate):
     name = "context_parallel"
 
     share: RowShare
 
-    def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
+    def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
         if setup.runs_user_code:
             return "your own model, task or loss expects whole examples"
-        if setup.task.name != "causal-lm":
-            return f"it is for the task causal-lm, not {setup.task.name}"
+        if ContextParallel not in setup.text_task.allowed_fast_paths:
+            return f"it is for the task causal-lm, not {setup.text_task.name}"
         config = setup.model.config.get_text_config()
         if others := set(getattr(config, "layer_types", None) or ()) - _SUITABLE_LAYERS:
             return f"the model's {min(others)} layers mix tokens outside plain attention"

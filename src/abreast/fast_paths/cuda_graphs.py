@@ -1,20 +1,21 @@
 """Replays each micro-batch as one CUDA graph, so that a small model's step does not wait for its host."""
 
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, Self
 
 import torch
 
 from abreast.cluster.graph_pool import GraphPool
-from abreast.fast_paths.base import FastPath, FastPaths, Setup
+from abreast.fast_paths.base import FastPathOptions, FastPaths, Setup
 from abreast.fast_paths.buckets import Buckets, shape_of
 from abreast.fast_paths.chunked_loss import ChunkedLoss
 from abreast.fast_paths.compiled import Compiled
 from abreast.fast_paths.graph_runner import GraphRunner
 from abreast.fast_paths.host_reads import forbid_host_reads
+from abreast.fast_paths.pass_benchmark import PassBenchmark
 from abreast.fast_paths.per_example_rope import PerExampleRope
-from abreast.fast_paths.rehearsal import Rehearsal
-from abreast.fast_paths.trial import Trial
+from abreast.fast_paths.trial import Candidate, Trial
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.options import Precision, Settings
 from abreast.parallel.layout import Layout
@@ -28,29 +29,29 @@ _SAMPLED_MICRO_BATCHES = 512
 
 
 def layout_obstacle(
-    settings: Settings, layout: Layout, steps: int, weights_times_tokens: float
+    options: FastPathOptions | Settings, layout: Layout, steps: int, weights_times_tokens: float
 ) -> str | None:
     """Say why graphs do not suit a run. The planner sets memory aside for them if nothing is in the way."""
     if layout.strategy == "fsdp":
         return "fsdp moves the weights in every pass"
     if layout.activation_checkpointing:
         return "activation checkpointing saves and restores the generator on the host"
-    if settings.cuda_graphs == "auto" and steps < _FEWEST_STEPS:
+    if options.cuda_graphs == "auto" and steps < _FEWEST_STEPS:
         return f"a run of under {_FEWEST_STEPS} steps would not repay it"
-    if settings.cuda_graphs == "auto" and weights_times_tokens > _MOST_WEIGHTS_TIMES_TOKENS:
+    if options.cuda_graphs == "auto" and weights_times_tokens > _MOST_WEIGHTS_TIMES_TOKENS:
         return "the GPU takes longer over a micro-batch than its host does"
     return None
 
 
 @dataclass(frozen=True)
-class CudaGraphs(FastPath):
+class CudaGraphs(Candidate):
     name = "cuda_graphs"
     fallback = "The host issues each kernel."
     option = "cuda_graphs"
 
     buckets: Buckets | None = None
 
-    def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
+    def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
         if reason := GraphPool.obstacle(setup.kind.is_gpu):
             return reason
         if Unpadded not in earlier:
@@ -62,26 +63,26 @@ class CudaGraphs(FastPath):
         if setup.remaining is None:
             return "it is decided when the run starts"
         work = sum(weight.numel() for weight in setup.model.parameters()) * setup.remaining.tokens_per_pass
-        reason = layout_obstacle(setup.task.settings, setup.layout, setup.remaining.steps, work)
+        reason = layout_obstacle(setup.options, setup.layout, setup.remaining.steps, work)
         return reason or (None if setup.layout.graph_pool else "the plan has no memory to spare for it")
 
     def verify(self, trial: Trial, earlier: FastPaths) -> Self:
         task, remaining = trial.task.using(earlier), trial.setup.remaining
         assert remaining is not None
-        batches = [task.collate(each) for each in remaining.micro_batches(task, _SAMPLED_MICRO_BATCHES)]
+        batches = [*map(task.collate, islice(remaining.micro_batches(task.size), _SAMPLED_MICRO_BATCHES))]
         unpadded = earlier.get(Unpadded)
         assert unpadded is not None
         buckets = Buckets.fit(batches, task.target_cost, unpadded.uses_grid)
-        path, rehearsal = replace(self, buckets=buckets), Rehearsal(trial)
+        path, benchmark = replace(self, buckets=buckets), PassBenchmark(trial)
         first = next(batch for batch in batches if buckets.fill(batch) is not batch)
         by_tokens = sorted(batches, key=shape_of)
         smallest, largest = (
             next(batch for batch in order if buckets.fill(batch) is not batch)
             for order in (by_tokens, reversed(by_tokens))
         )
-        _require_harmless_filler(rehearsal, earlier, first, buckets.fill(first))
+        _require_harmless_filler(benchmark, earlier, first, buckets.fill(first))
         runner = path.runner(
-            rehearsal.model, task.training_loss, earlier, trial.setup.precision, trial.device
+            benchmark.model, task.training_loss, earlier, trial.setup.precision, trial.device
         )
         one = torch.ones((), device=trial.device)
 
@@ -92,10 +93,10 @@ class CudaGraphs(FastPath):
 
         # A kernel may refuse an extreme shape, and a value that the capture wrongly fixed suits one batch.
         for batch in (first, smallest, largest):
-            plain = rehearsal.training_pass(earlier, buckets.fill(batch))
-            rehearsal.require_same_gradients(lambda: replay(batch), plain)  # noqa: B023 (called at once)
-        if task.settings.cuda_graphs == "auto":
-            rehearsal.require_faster(lambda: replay(first), rehearsal.training_pass(earlier, first))
+            plain = benchmark.training_pass(earlier, buckets.fill(batch))
+            benchmark.require_same_gradients(lambda: replay(batch), plain)  # noqa: B023 (called at once)
+        if trial.setup.options.cuda_graphs == "auto":
+            benchmark.require_faster(lambda: replay(first), benchmark.training_pass(earlier, first))
         return path
 
     def runner(
@@ -105,14 +106,14 @@ class CudaGraphs(FastPath):
         return GraphRunner(model, loss, paths, self.buckets, precision, GraphPool(device))
 
 
-def _require_harmless_filler(rehearsal: Rehearsal, paths: FastPaths, batch: Any, filled: Any) -> None:
+def _require_harmless_filler(benchmark: PassBenchmark, paths: FastPaths, batch: Any, filled: Any) -> None:
     """Also finds what would break a capture, since a capture that fails can leave CUDA unusable."""
     paths = paths.without(Compiled.name, "its kernels cannot be watched")
     if loss := paths.get(ChunkedLoss):
         paths = paths.using(replace(loss, kernel=None))
-    fast, plain = (rehearsal.training_pass(paths, each) for each in (filled, batch))
-    rehearsal.model.eval()  # a longer row would get other dropout masks
-    rehearsal.require_same_gradients(fast, plain)
-    rehearsal.model.train()
-    with forbid_host_reads(rehearsal.device):
+    fast, plain = (benchmark.training_pass(paths, each) for each in (filled, batch))
+    benchmark.model.eval()  # a longer row would get other dropout masks
+    benchmark.require_same_gradients(fast, plain)
+    benchmark.model.train()
+    with forbid_host_reads(benchmark.device):
         fast()

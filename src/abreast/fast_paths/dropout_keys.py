@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from abreast.fast_paths.dropout_masks import along, hashed
-from abreast.fast_paths.sequence_bounds import SequenceBounds
+from abreast.fast_paths.sequence_bounds import SequenceBounds, restarting
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class BatchKeys:
             if count % len(examples):
                 return None
             counts = np.full(len(examples), count // len(examples))
-        return hashed(examples.repeat(counts), _restarting(counts))
+        return hashed(examples.repeat(counts), restarting(counts))
 
     def rows(self, shape: torch.Size) -> np.ndarray | None:
         """Return the keys for a tensor of `shape` plus one last dimension, or None if they are unclear."""
@@ -55,7 +55,7 @@ class BatchKeys:
         if (keys := self.sequences(len(lengths))) is None:
             return None
         of_heads = along(keys, [self.first_head + heads]).T[self.first_head :].repeat(lengths, 1)
-        return np.split(hashed(of_heads, _restarting(lengths)), np.cumsum(lengths)[:-1], 1)
+        return np.split(hashed(of_heads, restarting(lengths)), np.cumsum(lengths)[:-1], 1)
 
     def left_padding(self, rows: int, width: int) -> np.ndarray:
         """Return how many tokens of padding come before each row's first."""
@@ -68,7 +68,7 @@ class BatchKeys:
         lengths = self.bounds.host_lengths()
         if (keys := self.sequences(len(lengths))) is None:
             return None
-        tokens = hashed(keys.repeat(lengths), _restarting(lengths))
+        tokens = hashed(keys.repeat(lengths), restarting(lengths))
         if share := self.bounds.share:  # this rank's tokens, and any filler after them
             part, width = share.part(len(tokens)), shape[1] if shape[0] == 1 < len(shape) else shape[0]
             tokens = np.resize(tokens[part.start : part.stop], width)
@@ -85,9 +85,3 @@ class BatchKeys:
         *between, length = shape[1:] or [1]
         padding = self.left_padding(len(keys), length).reshape(-1, *[1] * len(between), 1)
         return hashed(along(keys, between)[..., None], np.arange(length) - padding)
-
-
-def _restarting(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
-    """Count from 0 for each length: [2, 3] gives [0, 1, 0, 1, 2]."""
-    ends = np.cumsum(lengths)
-    return np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)

@@ -14,20 +14,20 @@ from torch import nn
 from abreast.cluster.devices import DTYPES
 from abreast.compat.torch import is_in_func_transform
 from abreast.fast_paths.accumulator import GradientAccumulator
-from abreast.fast_paths.base import FastPath, FastPaths, Setup
+from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.model_cache import once_per_model
-from abreast.fast_paths.trial import Trial
+from abreast.fast_paths.trial import Candidate, Trial
 
 LEAST_CPU_WIDTH = 64
 """A CPU has no fused kernel. In a narrower norm, torch's separate ones cost less than our Python code."""
 
 
-class FusedNorms(FastPath):
+class FusedNorms(Candidate):
     name = "fused_norms"
     fallback = "The model's own norms are used."
     needs_task = False
 
-    def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
+    def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
         return None if _rms_norms(setup.model) else "the model has no plain RMS norm of transformers'"
 
     def verify(self, trial: Trial, earlier: FastPaths) -> Self:
@@ -82,7 +82,7 @@ def _gives_rms_norm(layer: Any) -> bool:
     weight = torch.linspace(0.5, 2, len(layer.weight))
     states = torch.stack([weight.square(), weight.sin() * layer.variance_epsilon**0.5])[None]
     stand_in = copy.copy(layer)
-    stand_in._parameters = {"weight": weight}
+    vars(stand_in)["weight"] = weight
     expected = _plain_rms_norm(states, weight, layer.variance_epsilon)
     return torch.allclose(type(layer).forward(stand_in, states), expected, rtol=1e-5)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from abreast.compat import kernels
 from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds, with_grids
 
 _NO_MASK, _CAUSAL_FROM_TOP_LEFT = 0, 1
@@ -18,7 +19,7 @@ def flash_attention(
 ) -> torch.Tensor:
     """The kernel behind torch's `varlen_attn`, which does not pass dropout on."""
     reach = options.window - 1 if options.window else None
-    return torch.ops.aten._flash_attention_forward(
+    return kernels.flash_attention_forward(
         *(tensor.squeeze(0) for tensor in inputs),
         *(bounds.cu_seqlens, key_bounds.cu_seqlens, bounds.longest, key_bounds.longest),
         *(options.dropout, options.causal, False),
@@ -40,7 +41,7 @@ def efficient_attention(
     # torch.compile cannot trace this kernel's backward pass with a scale of its own.
     if options.scale and not math.isclose(factor := options.scale * query.shape[3] ** 0.5, 1):
         query = query * factor
-    return torch.ops.aten._efficient_attention_forward(
+    return kernels.efficient_attention_forward(
         *(query, key, value, None),
         *(bounds.cu_seqlens, key_bounds.cu_seqlens),
         # A bucket has the run's longest length, and the backward pass refuses one above the row's tokens.
@@ -76,7 +77,7 @@ def attend_in_grid(
             bias = (bias[0][:, places[:, :, None], places[:, None]].transpose(0, 1) + keys.mask).contiguous()
     mask = keys.mask if bias is None else bias
     assert mask is not None
-    states = torch.ops.aten._scaled_dot_product_efficient_attention(
+    states = kernels.masked_efficient_attention(
         *(queries.spread(query), keys.spread(key), keys.spread(value)),
         mask.to(query.dtype).expand(-1, query.shape[2], -1, -1),
         *(torch.is_grad_enabled(), options.dropout, options.causal and bias is None),

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from abreast.compat.kernels import to_copy
 from abreast.compat.torch import TorchDispatchMode
 from abreast.fast_paths.trial import Mismatch
 
 _NEED_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _aten = torch.ops.aten
 _INDEXING = {_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default}
-_COPYING = {_aten._to_copy.default, _aten.copy_.default}
+_COPYING = {to_copy, _aten.copy_.default}
 
 
 @contextmanager

@@ -9,17 +9,17 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from abreast.fast_paths.accumulator import GradientAccumulator
-from abreast.fast_paths.base import FastPath, FastPaths, Setup
+from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.model_cache import once_per_model
-from abreast.fast_paths.trial import Trial
+from abreast.fast_paths.trial import Candidate, Trial
 
 
-class InPlaceEmbeddings(FastPath):
+class InPlaceEmbeddings(Candidate):
     name = "in_place_embeddings"
     fallback = "Autograd accumulates the gradients of embeddings."
     needs_task = False
 
-    def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
+    def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
         if setup.layout.strategy == "fsdp":
             return "fsdp keeps no whole gradient to add to"
         return None if _trained_embeddings(setup.model) else "no embedding is trained"

@@ -13,17 +13,17 @@ import torch
 from torch import nn
 
 from abreast.fast_paths.accumulator import GradientAccumulator
-from abreast.fast_paths.base import FastPath, FastPaths, Setup
+from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.matmul import add_product, compute_dtype
 from abreast.fast_paths.model_cache import once_per_model
-from abreast.fast_paths.trial import Trial
+from abreast.fast_paths.trial import Candidate, Trial
 
 LEAST_ELEMENTS = {"gpu": 2**22, "cpu": 2**14}
 """For a smaller weight, the host takes longer over this Python code than the device over the temporaries."""
 
 
 @dataclass(frozen=True)
-class InPlaceGradients(FastPath):
+class InPlaceGradients(Candidate):
     name = "in_place_gradients"
     fallback = "Autograd accumulates the gradients of linear layers."
     needs_task = False
@@ -35,7 +35,7 @@ class InPlaceGradients(FastPath):
             return replace(self, least_elements=0)
         return replace(self, least_elements=LEAST_ELEMENTS["gpu" if setup.kind.is_gpu else "cpu"])
 
-    def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
+    def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
         if setup.layout.strategy == "fsdp":
             return "fsdp keeps no whole gradient to add to"
         return None if self._layers(setup.model) else "no trained Linear layer is large enough to gain"

@@ -10,24 +10,24 @@ import torch
 from transformers import GenerationConfig
 
 from abreast.cluster.devices import to_device
-from abreast.fast_paths.base import FastPath, FastPaths, Setup
+from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.padded_batches import PaddedBatches
-from abreast.fast_paths.trial import Trial
+from abreast.fast_paths.trial import Candidate, Trial
 
 _ROW_LIMITS = ("original_max_position_embeddings", "attention_chunk_size", "floor_scale")
 """Beyond these, a model's frequencies, chunks or query scale follow the padded width of its batch."""
 
 
 @dataclass(frozen=True)
-class LeftPaddedPrompts(FastPath):
+class LeftPaddedPrompts(Candidate):
     name = "left_padded_prompts"
     fallback = "Padding changes this model's answers, so it generates for one prompt at a time."
 
     longest: int = sys.maxsize
     """A prompt that may grow beyond this with its answer runs alone."""
 
-    def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
-        if not setup.task.has_prompts:
+    def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
+        if not setup.text_task.has_prompts:
             return "the data has no prompts to answer"
         if not setup.model.can_generate():
             return "the model does not generate"
@@ -65,5 +65,5 @@ def _longest_unchanged(setup: Setup) -> int:
     settings += [each for each in rope.values() if isinstance(each, dict)]
     limits: list[Any] = [each.get(name) for each in settings for name in _ROW_LIMITS]
     # At its last position a model stops, or its dynamic RoPE changes, for the whole batch.
-    limits += [getattr(config, "max_position_embeddings", None), setup.task.vocabulary.positions]
+    limits += [getattr(config, "max_position_embeddings", None), setup.text_task.vocabulary.positions]
     return min((each for each in limits if each and each > 0), default=sys.maxsize)

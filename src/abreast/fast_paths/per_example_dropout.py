@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from abreast.fast_paths.accumulator import GradientAccumulator
-from abreast.fast_paths.base import FastPath, FastPaths, Setup
+from abreast.fast_paths.base import FastPaths, Setup, TrainableOnText
 from abreast.fast_paths.dropout_keys import BatchKeys
 from abreast.fast_paths.dropout_masks import dropout_factors, hashed
 from abreast.fast_paths.dropout_mode import DropoutMode
 from abreast.fast_paths.model_cache import inner_models
-from abreast.fast_paths.trial import Mismatch, Trial
+from abreast.fast_paths.trial import Candidate, Mismatch, Trial
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.fast_paths.varlen_attention import varlen_attention
 from abreast.models.dropout import has_dropout
@@ -29,7 +29,7 @@ _OTHERWISE = "torch's masks, which depend on the devices and the micro-batches"
 
 
 @dataclass(frozen=True)
-class PerExampleDropout(FastPath):
+class PerExampleDropout(Candidate):
     name = "per_example_dropout"
     fallback = f"Dropout uses {_OTHERWISE}."
     needs_task = False
@@ -39,7 +39,7 @@ class PerExampleDropout(FastPath):
     def configured(self, setup: Setup) -> Self:
         return type(self)()
 
-    def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
+    def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
         if not has_dropout(setup.model):
             return "the model has no dropout"
         if setup.kind.is_gpu and not setup.options.full_determinism:
@@ -57,7 +57,7 @@ class PerExampleDropout(FastPath):
         if not on_device.equal(on_host):
             raise Mismatch("other masks on the device than on the host")
         has_weights = not any(weight.is_meta for weight in trial.setup.model.parameters())
-        if not (hasattr(trial.task, "sample") and has_weights):
+        if not (isinstance(trial.setup.task, TrainableOnText) and has_weights):
             return self
         together = [1] if trial.task.using(earlier).size(trial.probes()[0]).alone else [1, 0]
         shared = set()

@@ -16,20 +16,20 @@ from torch import nn
 
 from abreast.cluster.devices import to_device
 from abreast.fast_paths.accumulator import GradientAccumulator
-from abreast.fast_paths.base import FastPath, FastPaths, Setup
+from abreast.fast_paths.base import FastPaths, Setup, TrainableOnText
 from abreast.fast_paths.model_cache import inner_models, once_per_model
 from abreast.fast_paths.sequence_bounds import SequenceBounds
-from abreast.fast_paths.trial import Trial, require_close
+from abreast.fast_paths.trial import Candidate, Trial, require_close
 
 _BY_LENGTH = ("dynamic", "longrope")
 
 
-class PerExampleRope(FastPath):
+class PerExampleRope(Candidate):
     name = "per_example_rope"
     fallback = "Each example gets a forward pass of its own."
     needs_task = False
 
-    def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
+    def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
         return None if rope_follows_length(setup) else "no example is long enough to change the frequencies"
 
     def verify(self, trial: Trial, earlier: FastPaths) -> Self:
@@ -54,7 +54,7 @@ class PerExampleRope(FastPath):
 def rope_follows_length(setup: Setup) -> bool:
     """Whether an example may be long enough for the model to change its rotary frequencies."""
     limits = _rotary_layers(setup.model).values()
-    longest = getattr(setup.task, "longest_input", None)
+    longest = setup.task.longest_input if isinstance(setup.task, TrainableOnText) else None
     return any(longest is None or longest > limit for limit in limits)
 
 

@@ -1,13 +1,12 @@
 """Describes the rest of a run to the fast paths that depend on its length and on its batches."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from abreast.parallel.splitting import Splitter
+from abreast.parallel.splitting import ExampleSize, Splitter
 
 _MOST_SAMPLED_EXAMPLES = 2**14
 
@@ -33,13 +32,10 @@ class RemainingRun:
     def passes(self) -> float:
         return self.tokens / max(self.tokens_per_pass, 1)
 
-    def micro_batches(self, task: Any, count: int) -> list[list[Any]]:
-        """Return up to `count` micro-batches of random steps. They are the same on every rank and start."""
-        return list(itertools.islice(self._sampled(task), count))
-
-    def _sampled(self, task: Any) -> Iterator[list[Any]]:
+    def micro_batches(self, size_of: Callable[[Any], ExampleSize]) -> Iterator[list[Any]]:
+        """Yield the micro-batches of random steps. They are the same on every rank and start."""
         random, size = np.random.default_rng(0), min(self.batch_size, len(self.examples))
         for _ in range(max(1, _MOST_SAMPLED_EXAMPLES // size)):
             step = [self.examples[index] for index in random.choice(len(self.examples), size, replace=False)]
-            for share in self.splitter.split([task.size(example) for example in step]):
+            for share in self.splitter.split([size_of(example) for example in step]):
                 yield from ([step[position] for position in part] for part in share)

@@ -4,9 +4,6 @@ Where there is no mask, transformers leaves grouped heads to torch. Only the fla
 torch would fall back to the unfused one, which keeps heads x length x length scores in fp32 for each layer.
 """
 
-import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -14,21 +11,22 @@ import torch
 from torch import nn
 from transformers import AttentionInterface
 
+from abreast.compat.transformers import wrapping_sdpa
 from abreast.fast_paths.accumulator import GradientAccumulator
-from abreast.fast_paths.base import FastPath, FastPaths, Setup
-from abreast.fast_paths.trial import Trial
+from abreast.fast_paths.base import FastPaths, Scope, Setup
+from abreast.fast_paths.trial import Candidate, Trial
 
 _WIDEST_GROUPED_HEAD = 256
 """transformers itself repeats wider heads, as it does under a mask or where values are of another width."""
 
 
-class RepeatedKeyHeads(FastPath):
+class RepeatedKeyHeads(Candidate):
     name = "repeated_key_heads"
     fallback = "Attention without a mask takes torch's unfused kernel, which needs much more memory."
     needs_task = False
     changes_layers = False
 
-    def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
+    def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
         if not setup.kind.is_gpu or setup.kind.has_flash_attention(setup.compute_precision):
             return "this device's fused attention takes grouped heads"
         is_grouped = any(_groups(module) > 1 for module in setup.model.modules())
@@ -44,14 +42,8 @@ class RepeatedKeyHeads(FastPath):
         )
         return self
 
-    @contextmanager
-    def applied(self, model: nn.Module, accumulator: GradientAccumulator | None) -> Iterator[None]:
-        sdpa = AttentionInterface()["sdpa"]
-        AttentionInterface.register("sdpa", functools.partial(_attention, sdpa))
-        try:
-            yield
-        finally:
-            AttentionInterface.register("sdpa", sdpa)
+    def applied(self, model: nn.Module, accumulator: GradientAccumulator | None) -> Scope:
+        return wrapping_sdpa(_attention)
 
 
 def _groups(module: Any) -> int:

@@ -5,19 +5,19 @@ table, and that shows only in a row as long as those of the run.
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AttentionInterface
 
+from abreast.compat.transformers import wrapping_sdpa
 from abreast.fast_paths.base import FastPaths
 from abreast.fast_paths.trial import Trial, require_close
 from abreast.parallel.blocks import find_blocks
 
 
-class _SeenEveryKindOfBlock(Exception):
+class _SeenEachKind(Exception):
     pass
 
 
@@ -44,21 +44,16 @@ def require_same_along_row(trial: Trial, paths: FastPaths, examples: list[Any], 
 
     def leave(_: nn.Module, __: Any, output: Any) -> None:
         compare(output[0] if isinstance(output, tuple) else output, "hidden states")
-        raise _SeenEveryKindOfBlock
+        raise _SeenEachKind
 
-    with paths.applied(model), trial.most_precise(), ExitStack() as stack:
-        sdpa = AttentionInterface()["sdpa"]
+    # With small random weights, attention's result would hardly show a change in the queries.
+    def watched(sdpa: Any, module: nn.Module, query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        compare(query.transpose(1, 2), "queries")
+        return sdpa(module, query, *args, **kwargs)
 
-        # With small random weights, attention's result would hardly show a change in the queries.
-        def watched(module: nn.Module, query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            compare(query.transpose(1, 2), "queries")
-            return sdpa(module, query, *args, **kwargs)
-
-        stack.callback(AttentionInterface.register, "sdpa", sdpa)
-        AttentionInterface.register("sdpa", watched)
-        stack.enter_context(_last_new_kind(model).register_forward_hook(leave))
-        with suppress(_SeenEveryKindOfBlock):
-            trial.task.logits(model, batch)
+    hook = _last_new_kind(model).register_forward_hook(leave)
+    with hook, paths.applied(model), trial.most_precise(), wrapping_sdpa(watched), suppress(_SeenEachKind):
+        trial.task.logits(model, batch)
 
 
 def _last_new_kind(model: Any) -> nn.Module:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from abreast.cluster.devices import to_device
@@ -34,6 +35,12 @@ class SequenceBounds(NamedTuple):
         """Return `lengths`, for code that never sees a replayed batch."""
         assert self.lengths is not None
         return self.lengths
+
+
+def restarting(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Count from 0 for each length: [2, 3] gives [0, 1, 0, 1, 2]."""
+    ends = np.cumsum(lengths)
+    return np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)
 
 
 def with_grids(sides: Sequence[SequenceBounds]) -> list[SequenceBounds]:

@@ -12,25 +12,25 @@ import torch
 from torch import nn
 
 from abreast.fast_paths.accumulator import GradientAccumulator
-from abreast.fast_paths.base import FastPath, FastPaths, Setup
+from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.model_cache import once_per_model
-from abreast.fast_paths.trial import Trial
+from abreast.fast_paths.trial import Candidate, Trial
 from abreast.fast_paths.unpadded import Unpadded
-from abreast.fast_paths.unpadded_model import reads_mean
+from abreast.fast_paths.unpadded_model import is_classifier, reads_mean
 from abreast.models.lora import base_model_of
 from abreast.parallel.blocks import find_blocks
 
 
 @dataclass(frozen=True)
-class SkipUnreadTokens(FastPath):
+class SkipUnreadTokens(Candidate):
     name = "skip_unread_tokens"
     fallback = "The last block computes every token."
 
     filler: float = 0.0
     """What the skipped tokens get. In the trial it is NaN, so that any use of them shows."""
 
-    def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
-        if setup.task.auto_class.endswith("SequenceClassification") and reads_mean(setup.model.config):
+    def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
+        if is_classifier(setup.model) and reads_mean(setup.model.config):
             return "the classifier reads the mean of all tokens"
         return None if Unpadded in earlier else "it needs unpadded"
 

@@ -1,13 +1,14 @@
-"""What a fast path's trial at start-up has to work with: the model, the device, and ways to compare."""
+"""The interface of a fast path that is tried at start-up, and what its trial has to work with."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 
 from abreast.cluster.devices import autocast, to_device
-from abreast.fast_paths.base import FastPaths, Setup
+from abreast.fast_paths.base import FastPath, FastPaths, Setup, TrainableOnText
 from abreast.fast_paths.random_model import with_random_matrices
 
 _FP32_TOLERANCE, _HALF_TOLERANCE = 2e-4, 4e-2
@@ -34,8 +35,11 @@ def require_close(
 
 class Trial:
     def __init__(self, setup: Setup, device: torch.device) -> None:
-        self.setup, self.task, self.device = setup, setup.task, device
-        self.trains_in_fp32 = setup.compute_precision == "fp32"
+        self.setup, self.device, self.trains_in_fp32 = setup, device, setup.compute_precision == "fp32"
+
+    @property
+    def task(self) -> TrainableOnText:
+        return self.setup.text_task
 
     @functools.cached_property
     def _fp32_model(self) -> Any:
@@ -145,3 +149,35 @@ class Trial:
         for number, (ours, theirs) in enumerate(zip(*results, strict=True)):
             what = "gradients" if number else "values"
             require_close(ours, theirs, what, exact=self.trains_in_fp32)
+
+
+class Candidate(FastPath, ABC):
+    """A fast path, with the means to tell whether a run can use it."""
+
+    fallback: ClassVar[str]
+    """A sentence for the user, which says what runs instead if the trial fails."""
+    needs_task: ClassVar[bool] = True
+    """Whether it changes the batches or the loss. Such a path runs only where the task allows it."""
+    changes_layers: ClassVar[bool] = True
+    """For a path that needs no task: whether it would make a compiled model compile again."""
+    option: ClassVar[str | None] = None
+    """The setting that is `auto`, true or false for this path, if it has one."""
+
+    def configured(self, setup: Setup) -> Self:
+        """Return this path with any settings that follow from the setup."""
+        return self
+
+    def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
+        """Say why this path does not apply, without weights or data. `earlier` are the paths before it."""
+        return None
+
+    @abstractmethod
+    def verify(self, trial: Trial, earlier: FastPaths) -> Self:
+        """Compare this path with the plain one on the device, and return it with what was measured.
+
+        Raises `Mismatch` if the results differ. Any other exception also makes the path stand down.
+        """
+
+    def added_to(self, earlier: FastPaths) -> FastPaths:
+        """Return the paths with this one in use. It may change or replace those before it."""
+        return earlier.using(self)

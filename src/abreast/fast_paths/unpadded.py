@@ -3,22 +3,29 @@
 import functools
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from abreast.compat.transformers import attention_implementation
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.attention_trial import AttentionCall, verify_kernel
-from abreast.fast_paths.base import FastPath, FastPaths, Setup
-from abreast.fast_paths.padded_batches import PaddedBatches
+from abreast.fast_paths.base import FastPaths, Scope, Setup
+from abreast.fast_paths.padded_batches import PaddedBatches, StandardLoss
 from abreast.fast_paths.row_trial import repeats_in, require_same_along_row
-from abreast.fast_paths.standard_loss import StandardLoss
-from abreast.fast_paths.trial import Mismatch, Trial
-from abreast.fast_paths.unpadded_model import has_relative_bias, taking_rows
+from abreast.fast_paths.trial import Candidate, Mismatch, Trial
+from abreast.fast_paths.unpadded_model import (
+    can_restart_positions,
+    has_relative_bias,
+    is_classifier,
+    use_varlen_attention,
+)
 from abreast.fast_paths.varlen_attention import varlen_attention
+from abreast.models.lora import base_model_of
 
 # Qwen's `max_window_layers` counts layers, not tokens.
 _ATTENTION_WINDOW = re.compile("window(?!_layers|_pattern)|attention_chunk|local_attention")
@@ -28,13 +35,15 @@ _LONGEST_PROBE = 160
 
 
 @dataclass(frozen=True)
-class Unpadded(FastPath):
+class Unpadded(Candidate):
     name = "unpadded"
     fallback = "The batches stay padded."
 
     has_flash: bool = True
     uses_grid: bool = False
     """Whether some of the model's attention runs in `attend_in_grid`."""
+    reads_last_token: bool = False
+    """Whether the model is a decoder that scores each token, and classifies by the last."""
     attend: Callable[..., torch.Tensor] | None = None
     """What the trial puts in the place of `varlen_attention`, to see its calls."""
 
@@ -45,9 +54,10 @@ class Unpadded(FastPath):
         config = setup.model.config.get_text_config().to_dict()
         has_dropout = any(rate for name, rate in config.items() if _ATTENTION_DROPOUT.search(name))
         needs_mask = has_relative_bias(setup.model) or (has_dropout and not has_flash)
-        return replace(self, has_flash=has_flash, uses_grid=setup.kind.is_gpu and needs_mask)
+        uses_grid, scores = setup.kind.is_gpu and needs_mask, hasattr(base_model_of(setup.model), "score")
+        return replace(self, has_flash=has_flash, uses_grid=uses_grid, reads_last_token=scores)
 
-    def obstacle(self, setup: Setup, earlier: FastPaths) -> str | None:
+    def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
         config, padded = setup.model.config, earlier.get(PaddedBatches)
         if setup.runs_user_code:
             return "your own model or loss expects padded batches"
@@ -55,8 +65,8 @@ class Unpadded(FastPath):
             return "it needs padded_batches, padded on the right, and standard_loss"
         if getattr(config.get_text_config(), "attn_logit_softcapping", None):
             return "the model's attention has a soft cap"
-        if config._attn_implementation != "sdpa":
-            return f"the model's attention is {config._attn_implementation}, not sdpa"
+        if (attention := attention_implementation(config)) != "sdpa":
+            return f"the model's attention is {attention}, not sdpa"
         if setup.kind.is_gpu and setup.compute_precision == "bf16" and not setup.kind.has_bf16:
             return f"the weights are in bf16, for which the {setup.kind.name} has no fused attention"
         for name, limit in _windows(setup).items():
@@ -67,7 +77,14 @@ class Unpadded(FastPath):
                     f"the model attends within a window ({name} is {limit}), which takes flash attention, "
                     f"and the {setup.kind.name} has none in {setup.compute_precision}"
                 )
-        return setup.task.unpadded_obstacle()
+        is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        if is_classifier(setup.model) and (
+            config.is_encoder_decoder or not (is_encoder or self.reads_last_token)
+        ):
+            return "the model reads its label from the last token of a padded row"
+        if config.is_encoder_decoder and not can_restart_positions(setup.model):
+            return "the model's positions cannot restart within a row"
+        return None
 
     def verify(self, trial: Trial, earlier: FastPaths) -> Self:
         calls: set[AttentionCall] = set()
@@ -92,10 +109,8 @@ class Unpadded(FastPath):
         trial.require_same_training(paths, earlier, trial.probes())
         return self
 
-    def applied(
-        self, model: nn.Module, accumulator: GradientAccumulator | None
-    ) -> AbstractContextManager[None]:
-        return taking_rows(model, self.has_flash, self.uses_grid, self.attend)
+    def applied(self, model: nn.Module, accumulator: GradientAccumulator | None) -> Scope:
+        return use_varlen_attention(model, self.has_flash, self.uses_grid, self.attend)
 
 
 def _windows(setup: Setup) -> dict[str, int]:
@@ -110,7 +125,7 @@ def _windows(setup: Setup) -> dict[str, int]:
         for name, limit in config.to_dict().items()
         if _ATTENTION_WINDOW.search(name)
         and type(limit) is int
-        and 0 < limit < sides.get(name, 2) * setup.task.longest_input
+        and 0 < limit < sides.get(name, 2) * setup.text_task.longest_input
     }
 
 

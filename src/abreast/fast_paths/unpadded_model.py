@@ -1,19 +1,18 @@
-"""The inputs and hooks with which a transformers model takes a batch as one row without padding.
+"""The hooks with which a transformers model takes a batch as one row without padding.
 
 No hook lies inside a block, where `torch.compile` would take each new one for a reason to recompile.
 """
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
-from transformers import AttentionInterface
 
+from abreast.compat.transformers import wrapping_sdpa
 from abreast.fast_paths.matmul import compute_dtype
 from abreast.fast_paths.model_cache import once_per_model
 from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds, with_grids
@@ -25,57 +24,25 @@ Hook = Callable[[], Any]
 """Registers a hook, and returns its handle."""
 
 
-def row_inputs(lengths: Sequence[int]) -> dict[str, Any]:
-    """Return what a model needs beside the ids, for examples of these lengths one after another."""
-    return {
-        "position_ids": _positions(lengths),
-        "attention_mask": _empty_mask(),
-        "bounds": SequenceBounds.of(lengths),
-    }
-
-
-def decoder_row_inputs(lengths: Sequence[int]) -> dict[str, Any]:
-    return {
-        "decoder_row_positions": _positions(lengths),
-        "decoder_attention_mask": _empty_mask(),
-        "decoder_bounds": SequenceBounds.of(lengths),
-    }
-
-
-def _positions(lengths: Sequence[int]) -> torch.Tensor:
-    ends = np.cumsum(lengths)
-    return torch.from_numpy(np.arange(ends[-1]) - np.repeat(ends - lengths, lengths))[None]
-
-
-def _empty_mask() -> torch.Tensor:
+def empty_mask() -> torch.Tensor:
     """transformers passes a mask of four dimensions on as it is, so it builds none and reads no position."""
     return torch.ones(1, 1, 0, 0, dtype=torch.bool)
 
 
 @contextmanager
-def taking_rows(
+def use_varlen_attention(
     model: Any, has_flash: bool, uses_grid: bool, attend: Callable[..., torch.Tensor] | None
 ) -> Iterator[None]:
     """Inside, attention over a batch with `bounds` keeps its examples apart. Other batches run as before."""
-    with ExitStack() as stack:
-        # The name stays "sdpa", since models branch on it.
-        sdpa = AttentionInterface()["sdpa"]
-        stack.callback(AttentionInterface.register, "sdpa", sdpa)
-        AttentionInterface.register(
-            "sdpa", functools.partial(_attention, sdpa, attend or varlen_attention, has_flash)
-        )
+    attention = functools.partial(_attention, attend or varlen_attention, has_flash)
+    with wrapping_sdpa(attention), ExitStack() as stack:
         for register in _hooks(model) + (_grid_hooks(model) if uses_grid else []):
             stack.enter_context(register())
         yield
 
 
 def _attention(
-    sdpa: Any,
-    attend: Callable[..., torch.Tensor],
-    has_flash: bool,
-    module: nn.Module,
-    *args: Any,
-    **kwargs: Any,
+    attend: Callable[..., torch.Tensor], has_flash: bool, sdpa: Any, module: Any, *args: Any, **kwargs: Any
 ) -> tuple[torch.Tensor, Any]:
     if "bounds" not in kwargs:
         return sdpa(module, *args, **kwargs)
@@ -115,7 +82,7 @@ def _hooks(model: Any) -> list[Hook]:
         for layer in model.modules()
         if hasattr(layer, "create_position_ids_from_input_ids")
     ]
-    if model.get_output_embeddings() is None and reads_one_state(model):
+    if model.get_output_embeddings() is None and is_classifier(model) and not hasattr(model, "score"):
         if reads_mean(model.config):
             hooks += [_before(model.base_model, _give_empty_mask), _after(model.base_model, _keep_means)]
         else:
@@ -151,9 +118,9 @@ def has_relative_bias(model: Any) -> bool:
     return bool(getattr(model.config, "relative_attention_num_buckets", 0))
 
 
-def reads_one_state(model: Any) -> bool:
-    """Whether the model is an encoder whose head takes one state for each example."""
-    return type(model).__name__.endswith("ForSequenceClassification") and not hasattr(model, "score")
+def is_classifier(model: Any) -> bool:
+    """Whether the model gives one row of logits for each sequence."""
+    return type(base_model_of(model)).__name__.endswith("ForSequenceClassification")
 
 
 def reads_mean(config: Any) -> bool:
@@ -175,7 +142,7 @@ def _keep_first_tokens(_: nn.Module, __: Any, kwargs: dict[str, Any], states: An
 
 
 def _give_empty_mask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    return (args, kwargs | {"attention_mask": _empty_mask()}) if "bounds" in kwargs else None
+    return (args, kwargs | {"attention_mask": empty_mask()}) if "bounds" in kwargs else None
 
 
 def _keep_means(_: nn.Module, __: Any, kwargs: dict[str, Any], output: Any) -> None:

@@ -1,23 +1,24 @@
-"""`abreast.Task`: the mathematics of a kind of training. The loop never asks which task it has."""
+"""`abreast.Task`: an encoder, an objective, and the way in which a model is loaded and scored."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
-from abreast.data import Table
+from abreast.cluster.ranks import Ranks
 from abreast.errors import UsageError
 from abreast.fast_paths.base import FastPathOptions
 from abreast.options import Settings
-from abreast.options.settings import DataOptions
 from abreast.parallel.splitting import ExampleSize
-from abreast.tasks.encoding import encode_rows
+from abreast.tasks.encoder import Encoder
 from abreast.tasks.examples import Example, Examples
 from abreast.tasks.objective import Objective
-from abreast.tasks.text.rows import EncodingLog, Fields
 from abreast.tasks.text.vocabulary import Vocabulary
+
+_EXAMPLES_IN_PART = 2048
 
 
 class Evaluation(NamedTuple):
@@ -30,7 +31,30 @@ class Evaluation(NamedTuple):
     """`predictions` and `label_ids` for `compute_metrics`. By default, the predictions and the labels."""
 
 
-class Task(Objective):
+class Evaluator(Protocol):
+    """What a task needs of the `Engine`, to run a model over a split on all ranks."""
+
+    @property
+    def ranks(self) -> Ranks: ...
+    @property
+    def batch_size(self) -> int: ...
+    def evaluate(self, examples: Sequence[Any], *, loss: Any = None) -> float: ...
+    def predict(
+        self, examples: Sequence[Any], function: Any, *, collate: Any = None, length: Any = None
+    ) -> list[Any]: ...
+
+
+def predicted_in_parts(
+    engine: Evaluator, examples: Examples, predict: Any
+) -> Iterator[tuple[list[Example], list[Any]]]:
+    """Yield the examples of each part with their predictions, so that one part's logits are in memory."""
+    for start in range(0, len(examples), _EXAMPLES_IN_PART):
+        store = examples.store[start : start + _EXAMPLES_IN_PART]
+        part = replace(examples, store=store, first_index=examples.first_index + start)
+        yield list(part), engine.predict(part, predict)
+
+
+class Task(Encoder, Objective):
     """Subclass this, and give the class as `task`. `docs/own-task.md` has an example.
 
     A task defines `auto_class`, `encode`, `collate` and `loss`. With `predict`, `score` and `metrics` it is
@@ -41,12 +65,6 @@ class Task(Objective):
     """The transformers class that loads the model, such as "AutoModelForQuestionAnswering"."""
     metrics: Mapping[str, str] = {}
     """The names that `score` returns, each with "max" or "min" for the better direction."""
-    token_settings: ClassVar[Sequence[str]] = [
-        name
-        for name in DataOptions.model_fields
-        if not name.endswith(("_file", "_samples", "_cache", "streaming", "_weights"))
-    ]
-    """The settings that `encode` reads. The data is encoded anew when one of them changes."""
     peft_task: ClassVar[str | None] = None
     """peft's `task_type`, for a LoRA adapter."""
     learning_rates: ClassVar[tuple[float, float] | None] = None
@@ -55,21 +73,8 @@ class Task(Objective):
     """The user's function, which takes the place of `loss`."""
 
     def __init__(self, settings: Settings, config: Any, vocabulary: Vocabulary) -> None:
-        self.settings, self.config, self.vocabulary = settings, config, vocabulary
         self.fast_path_options = FastPathOptions.of(settings)
-        self.configure()
-
-    @property
-    def tokenizer(self) -> Any:
-        return self.vocabulary.tokenizer
-
-    @property
-    def max_length(self) -> int:
-        return self.vocabulary.max_length
-
-    def encode(self, row: dict[str, Any]) -> Mapping[str, Any] | None:
-        """Turn a row into numbers and lists of numbers, by name. Return None to skip the row."""
-        raise UsageError(f"The task {self.name} must define encode(self, row).")
+        super().__init__(settings, config, vocabulary)
 
     @abstractmethod
     def loss(self, model: Any, batch: Any) -> tuple[torch.Tensor, Any]:
@@ -83,24 +88,6 @@ class Task(Objective):
         """Return the `metrics` of a whole split."""
         return {}
 
-    def configure(self) -> None:  # noqa: B027
-        """Change `self.config` before the model is built, for example to give the head its size."""
-
-    def encode_table(self, table: Table, log: EncodingLog) -> Iterator[Fields]:
-        """Encode a split. Override this to tokenize in batches, or to make several examples of a row."""
-        return encode_rows(self.encode, table, log)
-
-    def pack(self, examples: Iterator[Fields], log: EncodingLog) -> Iterator[Fields]:
-        """Join encoded examples into those that are stored and counted."""
-        return examples
-
-    def cache_key(self) -> Any:
-        """Return, as JSON, what shapes the examples beside the data, the tokenizer and `token_settings`."""
-        return None
-
-    def load_metadata(self, metadata: dict[str, Any] | None) -> None:  # noqa: B027
-        """Take in what `encode_table` put in `log.metadata` for the training data. None means no data."""
-
     def size(self, example: Example) -> ExampleSize:
         """Say how much memory and work an example takes. By default, its sequences of `input_ids` count."""
         tokens = sum(len(ids) for name, ids in example.items() if name.endswith("input_ids"))
@@ -111,7 +98,9 @@ class Task(Objective):
             )
         return ExampleSize(tokens, targets=tokens)
 
-    def annotate(self, engine: Any, examples: Examples, needed: Sequence[int], file: Path) -> Examples:
+    def precompute_reference_outputs(
+        self, engine: Evaluator, examples: Examples, needed: Sequence[int], file: Path
+    ) -> Examples:
         """Add to the `needed` examples what the untrained model says of them. `file` is for keeping it.
 
         Every rank calls this for each split, before any checkpoint is loaded.
@@ -126,7 +115,7 @@ class Task(Objective):
         """The loss that the step minimises."""
         return (self.compute_loss or self.loss)(model, batch)
 
-    def evaluate(self, engine: Any, examples: Examples, *, predict: bool = False) -> Evaluation:
+    def evaluate(self, engine: Evaluator, examples: Examples, *, predict: bool = False) -> Evaluation:
         """Measure a split through the `Engine`. `predict` asks for the predictions too."""
         metrics = {"loss": engine.evaluate(examples)}
         if type(self).predict is Task.predict:

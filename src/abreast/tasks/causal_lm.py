@@ -1,49 +1,55 @@
 """Predicting the next token: of plain text, of a prompt's completion, or of an assistant's turns."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from abreast.data import Table
-from abreast.errors import UsageError
-from abreast.fast_paths.base import FastPath, Setup
+from abreast.fast_paths.base import Setup
 from abreast.fast_paths.chunked_loss import ChunkedLoss
 from abreast.fast_paths.context_parallel import ContextParallel
 from abreast.fast_paths.left_padded_prompts import LeftPaddedPrompts
-from abreast.fast_paths.packed_rows import PackedRows
-from abreast.fast_paths.padded_batches import PaddedBatches
-from abreast.fast_paths.skip_attention_mask import SkipAttentionMask
-from abreast.parallel.splitting import ExampleSize
+from abreast.fast_paths.padded_batches import PackedRows, SkipAttentionMask
 from abreast.tasks.examples import Example
 from abreast.tasks.generation import GeneratingTask
 from abreast.tasks.text import rows
 from abreast.tasks.text.completions import Dialogue
 from abreast.tasks.text.dialogues import DialogueReader
-from abreast.tasks.text.packing import pack, unpack
+from abreast.tasks.text.packing import pack
 from abreast.tasks.text.plain_text import plain_text_ids
 from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields
 from abreast.tasks.text.token_ids import TARGET_MASKS, holds_ids, id_rows
-from abreast.tasks.text_task import COMMON_FAST_PATHS, Batch, pad
-from abreast.tasks.token_task import count_targets
+from abreast.tasks.text_objective import COMMON_FAST_PATHS, TokenObjective, count_targets
 
 
-class CausalLM(GeneratingTask):
+class CausalLMObjective(TokenObjective):
     name = "causal-lm"
-    auto_class = "AutoModelForCausalLM"
-    peft_task = "CAUSAL_LM"
-    predicts_next_token = True
-    allowed_fast_paths: ClassVar[tuple[type[FastPath], ...]] = (
+    predicts_next_token = always_caches = True
+    allowed_fast_paths = (
         *COMMON_FAST_PATHS,
         LeftPaddedPrompts,
         SkipAttentionMask,
         PackedRows,
         ChunkedLoss,
+        ContextParallel,
     )
+
+    def longest(self, tokens: int, labels: int) -> Example:
+        example = super().longest(tokens, labels)
+        lengths = {"lengths": np.array([tokens - 1, 1])} if self.packed_length else {}
+        return Example({**example, "labels": example["input_ids"], **lengths})
+
+
+class CausalLM(GeneratingTask, CausalLMObjective):
+    name = "causal-lm"
+    auto_class = "AutoModelForCausalLM"
+    peft_task = "CAUSAL_LM"
 
     def configure(self) -> None:
         if getattr(self.config, "is_decoder", None) is False:
             self.config.is_decoder = True  # or BERT's family would see the token that it is to predict
+        self.packed_length = self.vocabulary.block_length if self.settings.packing else 0
         self._trained_on_prompts = False
         self._stop_ids: list[int] = []
 
@@ -106,44 +112,3 @@ class CausalLM(GeneratingTask):
             return Example({"input_ids": example["prompt_ids"]})
         first_target = np.append(example["labels"] != IGNORED, True).argmax()
         return Example({"input_ids": example["input_ids"][: max(1, first_target)]})
-
-    def longest(self, tokens: int, labels: int) -> Example:
-        if self.settings.packing:
-            return Example({**self.sample(tokens), "lengths": np.array([tokens - 1, 1])})
-        return self.sample(tokens)
-
-    def packed(self, examples: list[Example]) -> Example:
-        """Pack the examples into one row, for the trial of packed rows."""
-        lists = [{name: ids.tolist() for name, ids in example.items()} for example in examples]
-        (row,) = pack(lists, sum(len(example["input_ids"]) for example in examples))
-        return Example({name: np.array(values) for name, values in row.items()})
-
-    def token_counts(self, example: Example) -> ExampleSize:
-        size = self._counts(len(example["input_ids"]), count_targets(example["labels"][1:]))
-        if "lengths" in example and not (PackedRows in self.fast_paths or self.is_unpadded):
-            # Taken apart, its examples are padded to the longest in the micro-batch.
-            padded = len(example["lengths"]) * int(example["lengths"].max())
-            return size._replace(decoder_tokens=padded - size.tokens)
-        return size
-
-    def collate(self, examples: list[Example]) -> Batch:
-        is_packed = "lengths" in examples[0]
-        stays_packed = is_packed and PackedRows in self.fast_paths and not self.is_unpadded
-        if is_packed and not stays_packed:
-            if PaddedBatches not in self.fast_paths:
-                raise UsageError("packing cannot keep examples apart in this model. Turn it off.")
-            examples = [Example(part) for example in examples for part in unpack(example)]
-        inputs = self._inputs(examples) | self._without_cache()
-        if stays_packed:
-            # Positions that restart keep examples apart, but only without a mask and a cache.
-            inputs.pop("attention_mask", None)
-            width = inputs["input_ids"].shape[1]
-            lengths = [[*example["lengths"], width - len(example["input_ids"])] for example in examples]
-            inputs["position_ids"] = pad([np.concatenate([np.arange(n) for n in row]) for row in lengths], 0)
-        # No first token is a target, though in one row it follows the last token of another example.
-        labels = [np.append(IGNORED, example["labels"][1:]) for example in examples]
-        batch, shared = (
-            self._batch(inputs, self._lay_out(labels, IGNORED)),
-            self.fast_paths.get(ContextParallel),
-        )
-        return shared.share_of(batch) if shared else batch

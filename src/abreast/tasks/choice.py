@@ -209,7 +209,7 @@ def _infer_from_all(
 
 
 def _infer(settings: Settings, config: Any, table: Table, native: type[Task]) -> type[Task]:
-    label = rows.optional_column(table, settings, "target_column", [*rows.LABEL_COLUMNS, "target"])
+    label = rows.optional_column(table, settings, "target_column", rows.CLASS_COLUMNS)
     if label is None and native not in (Seq2Seq, CausalLM):
         # Naming the text is how to ask for a language model in spite of other columns.
         is_text_alone = settings.text_column or holds_ids(table, settings)

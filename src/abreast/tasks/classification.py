@@ -1,54 +1,107 @@
 """One label, or one number, for a text or a pair of texts."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss, pad
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 
 from abreast.data import Table
-from abreast.fast_paths.base import FastPath, Setup
+from abreast.fast_paths.batch_layout import Batch
 from abreast.fast_paths.skip_unread_tokens import SkipUnreadTokens
-from abreast.fast_paths.unpadded_model import reads_mean
-from abreast.models.lora import base_model_of
 from abreast.parallel.splitting import ExampleSize
-from abreast.tasks.base import Evaluation
+from abreast.tasks.base import Evaluation, Evaluator, predicted_in_parts
 from abreast.tasks.examples import Example, Examples
-from abreast.tasks.parts import predicted_in_parts
 from abreast.tasks.text import rows
+from abreast.tasks.text.label_columns import label_column
 from abreast.tasks.text.labels import BINARY_PROBLEM, LabelReader, Labels, gives_probability
 from abreast.tasks.text.metrics import class_scores, regression_scores
 from abreast.tasks.text.multi_label import refuse_indicator_columns
 from abreast.tasks.text.rows import EncodingLog, Fields
 from abreast.tasks.text.text_pairs import text_columns
 from abreast.tasks.text.token_ids import holds_ids, id_rows
-from abreast.tasks.text_task import COMMON_FAST_PATHS, Batch, TextTask
+from abreast.tasks.text_objective import COMMON_FAST_PATHS, TextObjective
+from abreast.tasks.text_task import TextTask
+
+_CLASS_PROBLEM = "single_label_classification"
 
 
-class Classification(TextTask):
+class ClassificationObjective(TextObjective):
+    """An example's `labels` are a class's number, a value, a probability for each output, or empty."""
+
+    name = "classification"
+    padding_sides = ("right", "left")
+    allowed_fast_paths = (*COMMON_FAST_PATHS, SkipUnreadTokens)
+
+    @property
+    def problem_type(self) -> str:
+        """It says which of these the labels are, as it does to transformers' own loss."""
+        usual = "regression" if self.config.num_labels == 1 else _CLASS_PROBLEM
+        return getattr(self.config, "problem_type", None) or usual
+
+    def sample(self, tokens: int, offset: int = 0) -> Example:
+        ids = self.vocabulary.non_special_ids(tokens, offset)
+        if self.config.is_encoder_decoder:
+            ids[-1] = self.vocabulary.special_id("eos")  # where these models read the label from
+        width = self.config.num_labels if self.problem_type == BINARY_PROBLEM else 1
+        return Example({"input_ids": ids, "labels": np.full(width, offset % 2)})
+
+    def token_counts(self, example: Example) -> ExampleSize:
+        tokens = len(example["input_ids"])
+        return ExampleSize(tokens, tokens if self.config.is_encoder_decoder else 0)
+
+    def collate(self, examples: list[Example]) -> Batch:
+        layout = self._lay_out(examples)
+        return layout.sequence_batch(*self._targets(layout.sequences), self.config)
+
+    def _targets(self, examples: Sequence[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the labels, and the positions of the examples that have one."""
+        labels, problem = [self._label(example) for example in examples], self.problem_type
+        targets = torch.tensor(
+            np.concatenate(labels), dtype=torch.long if problem == _CLASS_PROBLEM else torch.float32
+        )
+        if problem == BINARY_PROBLEM:
+            targets = targets.view(-1, self.config.num_labels)
+        return targets, torch.from_numpy(np.flatnonzero([len(label) for label in labels]))
+
+    def _label(self, example: Example) -> np.ndarray:
+        return example["labels"]
+
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        return batch.sequence_logits(model)
+
+    def loss(self, model: Any, batch: Batch) -> tuple[torch.Tensor, Any]:
+        count = batch.size
+        if self.uses_own_loss and count == len(batch.inputs["input_ids"]):
+            return model(**batch.with_labels()).loss * count, count
+        logits = self.logits(model, batch)
+        return self.loss_of_logits(logits, batch, self.loss_options.label_smoothing_factor), count
+
+    def loss_of_logits(self, logits: torch.Tensor, batch: Batch, smoothing: float) -> torch.Tensor:
+        logits = logits[batch.positions].float()
+        if self.problem_type == "regression":
+            return batch.summed(mse_loss(logits[:, 0], batch.targets, reduction="none"))
+        if self.problem_type == BINARY_PROBLEM:
+            targets = batch.targets * (1 - smoothing) + smoothing / 2
+            return batch.summed(binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(1))
+        return batch.summed(cross_entropy(logits, batch.targets, reduction="none", label_smoothing=smoothing))
+
+
+class Classification(TextTask, ClassificationObjective):
     name = "classification"
     auto_class = "AutoModelForSequenceClassification"
     peft_task = "SEQ_CLS"
-    padding_sides = ("right", "left")
-    allowed_fast_paths: ClassVar[tuple[type[FastPath], ...]] = (*COMMON_FAST_PATHS, SkipUnreadTokens)
+    has_classes = True
 
     labels: Labels
-    _scores_each_token = False
 
     def encode_table(self, table: Table, log: EncodingLog) -> Iterator[Fields]:
-        settings = self.settings
-        ready_made = holds_ids(table, settings)
-        usual = [*rows.LABEL_COLUMNS, "target"]
-        if log.split == "train" and not rows.optional_column(table, settings, "target_column", usual):
-            refuse_indicator_columns(table)
-        column = rows.target_column(table, settings, log, usual)
+        ready_made = holds_ids(table, self.settings)
         if log.split == "train":
-            assert column is not None
-            self.labels = Labels.find(table, column, self.config, settings.regression, as_numbers=ready_made)
-            log.metadata["labels"] = self.labels.to_metadata()
-        reader = LabelReader(self.labels, table, column, log)
+            self._find_labels(table, log, as_numbers=ready_made)
+        column = rows.target_column(table, self.settings, log, rows.CLASS_COLUMNS)
+        reader = self._reader(table, column, log)
         examples = (
             self._encode_ids(table, reader, log)
             if ready_made
@@ -56,15 +109,20 @@ class Classification(TextTask):
         )
         if self.labels.one_logit:  # a field of the store has one type, and a later label may be 0.5
             examples = (each | {"labels": list(map(float, each["labels"]))} for each in examples)
-        names = self.labels.names
-        if log.split != "train" or names is None:
-            yield from examples
-            return
-        counts = log.metadata["class_counts"] = dict.fromkeys(names, 0)
-        for example in examples:
-            for number in example["labels"]:
-                counts[names[round(number)]] += 1
-            yield example
+        yield from self.labels.counted(examples, log)
+
+    def _find_labels(self, table: Table, log: EncodingLog, *, as_numbers: bool) -> None:
+        if not rows.optional_column(table, self.settings, "target_column", rows.CLASS_COLUMNS):
+            refuse_indicator_columns(table)
+        column = rows.required_column(table, self.settings, "target_column", rows.CLASS_COLUMNS)
+        self.labels = Labels.find(table, column, self.config, self.settings.regression, as_numbers=as_numbers)
+        log.metadata["labels"] = self.labels.to_metadata()
+
+    def _reader(self, table: Table, column: str | None, log: EncodingLog) -> LabelReader:
+        return LabelReader(self.labels, table, column, log)
+
+    def label_columns(self, table: Table) -> set[str | None]:
+        return {label_column(shape, self.settings) for shape in table.by_shape()}
 
     def _encode_ids(self, table: Table, reader: LabelReader, log: EncodingLog) -> Iterator[Fields]:
         for row, fields in id_rows(table, self.settings, self.vocabulary, log):
@@ -111,7 +169,7 @@ class Classification(TextTask):
             {"accuracy": "max", "f1": "max"} if self.labels.names else {"mse": "min", "pearson": "max"}
         )
         names, config = self.labels.names or ["value"], self.config
-        config.problem_type = "single_label_classification" if self.labels.names else "regression"
+        config.problem_type = _CLASS_PROBLEM if self.labels.names else "regression"
         if self.labels.one_logit:
             names = [config.id2label[0]] if config.num_labels == 1 else names[1:]
             config.problem_type = BINARY_PROBLEM
@@ -124,83 +182,10 @@ class Classification(TextTask):
             if tokenizer is not None and tokenizer.pad_token is None:
                 tokenizer.pad_token = tokenizer.eos_token
 
-    def batching_obstacle(self) -> str | None:
-        return "the model has no padding token" if self.config.pad_token_id is None else None
-
-    def unpadded_obstacle(self) -> str | None:
-        is_encoder = self.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        if self.config.is_encoder_decoder or not (is_encoder or self._scores_each_token):
-            return "the model reads its label from the last token of a padded row"
-        return None
-
-    def prepare_model(self, setup: Setup) -> None:
-        super().prepare_model(setup)
-        self._scores_each_token = hasattr(base_model_of(setup.model), "score")
-
-    def sample(self, tokens: int, offset: int = 0) -> Example:
-        ids = self.vocabulary.non_special_ids(tokens, offset)
-        if self.config.is_encoder_decoder:
-            ids[-1] = self.vocabulary.special_id("eos")  # where these models read the label from
-        return Example({"input_ids": ids, "labels": np.full(1, offset % 2)})
-
-    def token_counts(self, example: Example) -> ExampleSize:
-        tokens = len(example["input_ids"])
-        return ExampleSize(tokens, tokens if self.config.is_encoder_decoder else 0)
-
-    def collate(self, examples: list[Example]) -> Batch:
-        inputs = self._inputs(examples)
-        if getattr(self.config, "use_cache", False):
-            inputs |= self._without_cache()
-        if bounds := inputs.get("bounds"):
-            read = bounds.cu_seqlens[:-1].long()
-            if self._scores_each_token:
-                read += torch.tensor([self._last_token(example["input_ids"]) for example in examples])
-            inputs["bounds"] = bounds._replace(read=read)
-            if reads_mean(self.config):  # its head would weigh the tokens by any mask
-                del inputs["attention_mask"]
-        return Batch(inputs, *self._targets(examples))
-
-    def _last_token(self, ids: np.ndarray) -> int:
-        """A decoder reads the last token that is not its padding token."""
-        return int(np.argmax(np.arange(len(ids)) * (ids != self.config.pad_token_id)))
-
-    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
-        if not (self._scores_each_token and "bounds" in batch.inputs):
-            return super().logits(model, batch)
-        scores = []
-        with base_model_of(model).score.register_forward_hook(lambda _, __, output: scores.append(output)):
-            model(**batch.inputs)
-        return scores[0][0, batch.inputs["bounds"].read]
-
-    def _targets(self, examples: Sequence[Example]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the labels, and the positions of the examples that have one."""
-        labels = [example["labels"] for example in examples]
-        are_classes = self.labels.names and not self.labels.one_logit
-        targets = torch.tensor(np.concatenate(labels), dtype=torch.long if are_classes else torch.float32)
-        if self.labels.one_logit:
-            targets = targets[:, None]  # the model's own loss needs them in the shape of its logits
-        return targets, torch.from_numpy(np.flatnonzero([len(label) for label in labels]))
-
-    def loss(self, model: Any, batch: Batch) -> tuple[torch.Tensor, Any]:
-        count = batch.size
-        if self.uses_own_loss and count == len(batch.inputs["input_ids"]):
-            return model(**batch.with_labels()).loss * count, count
-        logits = self.logits(model, batch)
-        return self.loss_of_logits(logits, batch, self.settings.label_smoothing_factor), count
-
-    def loss_of_logits(self, logits: torch.Tensor, batch: Batch, smoothing: float) -> torch.Tensor:
-        logits = logits[batch.positions].float()
-        if self.labels.names is None:
-            return batch.summed(mse_loss(logits[:, 0], batch.targets, reduction="none"))
-        if self.labels.one_logit:
-            targets = batch.targets * (1 - smoothing) + smoothing / 2
-            return batch.summed(binary_cross_entropy_with_logits(logits, targets, reduction="none")[:, 0])
-        return batch.summed(cross_entropy(logits, batch.targets, reduction="none", label_smoothing=smoothing))
-
     def predict(self, model: Any, batch: Batch) -> list[list[float]]:
         return self.logits(model, batch).float().tolist()
 
-    def evaluate(self, engine: Any, examples: Examples, *, predict: bool = False) -> Evaluation:
+    def evaluate(self, engine: Evaluator, examples: Examples, *, predict: bool = False) -> Evaluation:
         summed, labelled, outcomes, kept = 0.0, 0, [], []
         for part, rows_of_logits in predicted_in_parts(engine, examples, self.predict):
             logits, batch = torch.tensor(rows_of_logits), Batch({}, *self._targets(part))
@@ -223,7 +208,7 @@ class Classification(TextTask):
 
     def _of_classes(self, logits: torch.Tensor) -> torch.Tensor:
         """Return a logit for each class. A lone one is the second class's lead over the first."""
-        return pad(logits, (1, 0)) if self.labels.one_logit else logits
+        return torch.nn.functional.pad(logits, (1, 0)) if self.labels.one_logit else logits
 
     def _outcomes(self, logits: torch.Tensor, targets: torch.Tensor) -> np.ndarray:
         """Return the little that `_scores` needs of labelled examples: each one's guess and truth."""

@@ -13,22 +13,21 @@ from abreast.cluster.devices import to_device
 from abreast.data import Row, Table
 from abreast.data.table import normalize_name
 from abreast.errors import UsageError
-from abreast.fast_paths.padded_batches import PaddedBatches
+from abreast.fast_paths.batch_layout import Batch
+from abreast.fast_paths.padded_batches import PaddedBatches, StandardLoss
 from abreast.fast_paths.sequence_bounds import SequenceBounds
-from abreast.fast_paths.standard_loss import StandardLoss
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.fast_paths.unpadded_model import sequence_means
 from abreast.models.embedder import Embedder
 from abreast.parallel.splitting import ExampleSize
-from abreast.tasks.base import Evaluation
+from abreast.tasks.base import Evaluation, Evaluator
 from abreast.tasks.examples import Example, Examples
 from abreast.tasks.text import rows
 from abreast.tasks.text.own_positives import ALSO_OWN, OwnPositives, key_of
+from abreast.tasks.text.packing import joined
 from abreast.tasks.text.pair_labels import is_related, pair_label_column
-from abreast.tasks.text.preferences import require_own_loss
 from abreast.tasks.text.rows import EncodingLog, Fields
-from abreast.tasks.text.sequences import all_sequences, as_example, joined, padded_size
-from abreast.tasks.text_task import Batch, TextTask
+from abreast.tasks.text_task import TextTask
 
 _ANCHORS = ("anchor", "query", "question")
 _POSITIVES = ("positive", "pos", "positives", "answer", "passage", "document")
@@ -42,6 +41,7 @@ class Embedding(TextTask):
     peft_task = "FEATURE_EXTRACTION"
     metrics: Mapping[str, str] = {"accuracy": "max", "mrr": "max"}
     allowed_fast_paths = (PaddedBatches, StandardLoss, Unpadded)
+    sequence_roles = ("anchor", "positive", "negative")
     embedder = Embedder()
 
     @property
@@ -118,29 +118,23 @@ class Embedding(TextTask):
         ]
 
     def load_metadata(self, metadata: dict[str, Any] | None) -> None:
-        require_own_loss(self)
+        self._refuse_other_losses()
 
     def files_to_save(self) -> Mapping[str, str]:
         return self.embedder.files(self.config.get_text_config().hidden_size, self.max_length)
 
-    def longest(self, tokens: int, labels: int) -> Example:
-        return as_example([{"input_ids": self.sample(tokens, offset)["input_ids"]} for offset in (0, 1)])
-
     def token_counts(self, example: Example) -> ExampleSize:
-        return padded_size(example, is_unpadded=self.is_unpadded)
+        return ExampleSize(len(example["input_ids"]))
 
     def collate(self, examples: list[Example]) -> Batch:
-        sequences = all_sequences(self, examples)
+        layout = self._lay_out(examples)
         counts = [len(example.get("lengths", [1])) for example in examples]
         starts = [self._unpooled[min(number, 1)] for count in counts for number in range(count)]
-        lengths = [len(each["input_ids"]) for each in sequences]
+        lengths = [len(each["input_ids"]) for each in layout.sequences]
         is_pooled = [np.arange(n) >= min(start, n - 1) for start, n in zip(starts, lengths, strict=True)]
-        positions = self._lay_out(is_pooled, 0).flatten().nonzero()[:, 0]
-        inputs = self._inputs(sequences) | (
-            self._without_cache() if getattr(self.config, "use_cache", False) else {}
-        )
+        positions = layout.positions(is_pooled)
         extras = {"bounds": SequenceBounds.of([int(each.sum()) for each in is_pooled]), "texts": counts}
-        return Batch(inputs, positions, positions, extras=extras)
+        return Batch(layout.inputs, positions, positions, extras=extras)
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         return model(**batch.inputs).last_hidden_state
@@ -187,14 +181,14 @@ class Embedding(TextTask):
         assert vectors.grad is not None
         return torch.cat(losses).detach(), vectors.grad.split(counts)
 
-    def evaluate(self, engine: Any, examples: Examples, *, predict: bool = False) -> Evaluation:
+    def evaluate(self, engine: Evaluator, examples: Examples, *, predict: bool = False) -> Evaluation:
         vectors = engine.predict(examples, self.represent)
         predictions = [each[0].tolist() for each in vectors] if predict else None
         pairs = [examples[index] for index, each in enumerate(vectors) if len(each) > 1]
         if not pairs:
             return Evaluation({}, predictions)
         vectors = [each for each in vectors if len(each) > 1]
-        groups = _groups(len(pairs), engine.state.mathematics["batch_size"])
+        groups = _groups(len(pairs), engine.batch_size)
         losses = [self.differentiate(vectors[some], pairs[some])[0] for some in groups]
         ranks = _ranks_of_positives(pairs, vectors)
         metrics = {

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from abreast.errors import UsageError
-from abreast.fast_paths.base import Setup
+from abreast.fast_paths.base import FastPaths, Setup
+from abreast.fast_paths.batch_layout import PaddedLayout, pad
 from abreast.fast_paths.left_padded_prompts import LeftPaddedPrompts, pad_prompts
 from abreast.fast_paths.padded_batches import PaddedBatches
 from abreast.parallel.splitting import ExampleSize
-from abreast.tasks.base import Evaluation
+from abreast.tasks.base import Evaluation, Evaluator
 from abreast.tasks.examples import Example, Examples
 from abreast.tasks.text.metrics import ROUGE_NAMES, bleu, rouge
 from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields
-from abreast.tasks.text_task import pad
-from abreast.tasks.token_task import TokenTask
+from abreast.tasks.text_task import TokenTask
 
 _FRAMING_ROLES = ("bos", "eos", "pad", "unk", "sep", "cls")
 
@@ -89,7 +89,7 @@ class GeneratingTask(TokenTask):
         scores = ["bleu"] if (self.settings.generation_metric or usual) == "bleu" else ROUGE_NAMES
         self.metrics = {**self.metrics, **dict.fromkeys(scores, "max")}
 
-    def evaluate(self, engine: Any, examples: Examples, *, predict: bool = False) -> Evaluation:
+    def evaluate(self, engine: Evaluator, examples: Examples, *, predict: bool = False) -> Evaluation:
         metrics = super().evaluate(engine, examples).metrics
         metadata, scored = examples.store.metadata, self.settings.predict_with_generate
         if not (predict or scored) or not metadata.get("has_prompts", True):
@@ -154,8 +154,8 @@ class GeneratingTask(TokenTask):
     def _collate_prompts(self, examples: list[Example]) -> dict[str, Any]:
         prompts = [self._prompt(example) for example in examples]
         if self.config.is_encoder_decoder:
-            return self._inputs(prompts, "right")
-        return self._inputs(prompts, "left") | pad_prompts([each["input_ids"] for each in prompts])
+            return PaddedLayout(prompts, self.vocabulary.pad_id, FastPaths()).inputs
+        return pad_prompts([each["input_ids"] for each in prompts])
 
     def predict(self, model: Any, inputs: dict[str, Any]) -> list[list[int]]:
         """Generate the ids of an answer to each prompt, greedily or by beam search."""

@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Iterator
-from typing import ClassVar
 
 import numpy as np
 
 from abreast.data import Table
 from abreast.errors import UsageError
-from abreast.fast_paths.base import FastPath
+from abreast.fast_paths.batch_layout import Batch
 from abreast.fast_paths.chunked_loss import ChunkedLoss
 from abreast.fast_paths.skip_unread_tokens import SkipUnreadTokens
 from abreast.parallel.splitting import ExampleSize
@@ -16,18 +15,33 @@ from abreast.tasks.examples import Example
 from abreast.tasks.text.plain_text import plain_text_ids
 from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields, named_column
 from abreast.tasks.text.token_ids import holds_ids, id_rows
-from abreast.tasks.text_task import COMMON_FAST_PATHS, Batch
-from abreast.tasks.token_task import TokenTask
+from abreast.tasks.text_objective import COMMON_FAST_PATHS, TokenObjective
+from abreast.tasks.text_task import TokenTask
 
 
-class MaskedLM(TokenTask):
+class MaskedLMObjective(TokenObjective):
+    """Its examples come with their tokens hidden already, and with labels on those."""
+
+    name = "masked-lm"
+    allowed_fast_paths = (*COMMON_FAST_PATHS, ChunkedLoss, SkipUnreadTokens)
+
+    @property
+    def _target_share(self) -> float:
+        return self.loss_options.mlm_probability
+
+    def longest(self, tokens: int, labels: int) -> Example:
+        ids = self.vocabulary.non_special_ids(tokens, 0)
+        targets = max(1, round(tokens * self._target_share))
+        return Example({"input_ids": ids, "labels": np.where(np.arange(tokens) < targets, ids, IGNORED)})
+
+    def token_counts(self, example: Example) -> ExampleSize:
+        tokens = len(example["input_ids"])
+        return self._counts(tokens, round(tokens * self._target_share))
+
+
+class MaskedLM(TokenTask, MaskedLMObjective):
     name = "masked-lm"
     auto_class = "AutoModelForMaskedLM"
-    allowed_fast_paths: ClassVar[tuple[type[FastPath], ...]] = (
-        *COMMON_FAST_PATHS,
-        ChunkedLoss,
-        SkipUnreadTokens,
-    )
 
     def encode_table(self, table: Table, log: EncodingLog) -> Iterator[Fields]:
         ready_made = holds_ids(table, self.settings)
@@ -47,26 +61,8 @@ class MaskedLM(TokenTask):
             texts = plain_text_ids(table, self.settings, self.vocabulary, log, causal=False)
             yield from ({"input_ids": ids} for ids in texts)
 
-    @property
-    def _target_share(self) -> float:
-        return self.settings.mlm_probability
-
-    def longest(self, tokens: int, labels: int) -> Example:
-        ids = self.vocabulary.non_special_ids(tokens, 0)
-        targets = max(1, round(tokens * self._target_share))
-        return Example({"input_ids": ids, "labels": np.where(np.arange(tokens) < targets, ids, IGNORED)})
-
-    def token_counts(self, example: Example) -> ExampleSize:
-        tokens = len(example["input_ids"])
-        return self._counts(tokens, round(tokens * self._target_share))
-
     def collate(self, examples: list[Example]) -> Batch:
-        masked = [self.masked(example) for example in examples]
-        labels = self._lay_out([example["labels"] for example in masked], IGNORED)
-        batch = self._batch(self._inputs(masked), labels)
-        if self.is_unpadded:
-            batch.inputs["bounds"] = batch.inputs["bounds"]._replace(read=batch.positions)
-        return batch
+        return super().collate([self.masked(example) for example in examples])
 
     def masked(self, example: Example) -> Example:
         """Return the example with this epoch's targets chosen and hidden, unless it has labels of its own."""

@@ -3,14 +3,13 @@
 import numpy as np
 import torch
 
+from abreast.fast_paths.batch_layout import Batch, pad
 from abreast.fast_paths.chunked_loss import ChunkedLoss
-from abreast.fast_paths.padded_batches import PaddedBatches
-from abreast.fast_paths.standard_loss import StandardLoss
+from abreast.fast_paths.padded_batches import PaddedBatches, StandardLoss
 from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.examples import Example
 from abreast.tasks.masked_lm import MaskedLM
 from abreast.tasks.text.rows import IGNORED
-from abreast.tasks.text_task import Batch, pad
 
 
 class PermutationLM(MaskedLM):
@@ -50,7 +49,7 @@ class PermutationLM(MaskedLM):
 
     def collate(self, examples: list[Example]) -> Batch:
         masked = [self.masked(example) for example in examples]
-        inputs = self._inputs(masked)
+        inputs = self._lay_out(masked).inputs
         places = [np.flatnonzero(example["labels"] != IGNORED) for example in masked]
         labels = pad([example["labels"][at] for example, at in zip(masked, places, strict=True)], IGNORED)
         count, width = inputs["input_ids"].shape
@@ -63,4 +62,5 @@ class PermutationLM(MaskedLM):
         unseen = (order[:, None, :] >= 0) & (order[:, :, None] <= order[:, None, :])
         inputs |= {"perm_mask": unseen.float(), "target_mapping": target_mapping, "use_mems": False}
         inputs["attention_mask"] = inputs["attention_mask"].float()
-        return self._batch(inputs, labels)
+        positions = (labels.flatten() != IGNORED).nonzero()[:, 0]
+        return Batch(inputs | {"labels": labels}, labels.flatten()[positions], positions)

@@ -7,20 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from abreast.data import TokenStore
+from abreast.fast_paths.batch_layout import sequences_of
 from abreast.tasks.base import Task
 from abreast.tasks.classification import Classification
 from abreast.tasks.examples import Example, Examples
 from abreast.tasks.masked_lm import MaskedLM
 from abreast.tasks.multi_label_classification import MultiLabelClassification
+from abreast.tasks.seq2seq import Seq2Seq
 from abreast.tasks.text.rows import IGNORED
-from abreast.tasks.text.sequences import sequences_of
 from abreast.tasks.text_task import TextTask
 from abreast.tasks.token_classification import TokenClassification
-
-_ROLES = {
-    **dict.fromkeys(["dpo", "reward"], ("chosen", "rejected")),
-    "embedding": ("anchor", "positive", "negative"),
-}
 
 
 class Segment(NamedTuple):
@@ -67,7 +63,7 @@ def _decoded(task: Task, example: Example) -> DecodedExample:
             f"{name}: {value}" for name, value in others.items() if not name.endswith(("_ids", "_mask"))
         ]
         return _with_targets_after("\n".join(texts), fields)
-    if task.name in _ROLES:
+    if task.sequence_roles:
         return _decoded_sequences(task, sequences_of(example))
     if isinstance(task, MaskedLM):
         example = task.masked(example)
@@ -81,7 +77,7 @@ def _decoded(task: Task, example: Example) -> DecodedExample:
         return _with_targets_after(
             _text(task, ids), [names[each] if names else f"{each:g}" for each in labels]
         )
-    if task.name == "seq2seq":
+    if isinstance(task, Seq2Seq):
         return _with_targets_after(
             _text(task, ids), [_text(task, labels[run]) for run, on in _runs(labels) if on]
         )
@@ -93,9 +89,9 @@ def _decoded(task: Task, example: Example) -> DecodedExample:
     )
 
 
-def _decoded_sequences(task: Task, sequences: list[Example]) -> DecodedExample:
+def _decoded_sequences(task: TextTask, sequences: list[Any]) -> DecodedExample:
     """Show each sequence by its role. The targets are the answers, or else the texts that are compared."""
-    roles, segments, targets = _ROLES[task.name], [], []
+    roles, segments, targets = task.sequence_roles, [], []
     for number, sequence in enumerate(sequences):
         role, ids = roles[min(number, len(roles) - 1)], sequence["input_ids"]
         if "labels" in sequence:

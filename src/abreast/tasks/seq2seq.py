@@ -4,15 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 
 from abreast.data import Row, Table
 from abreast.errors import UsageError, did_you_mean
 from abreast.fast_paths.base import Setup
+from abreast.fast_paths.batch_layout import Batch
 from abreast.fast_paths.chunked_loss import ChunkedLoss
-from abreast.fast_paths.padded_batches import PaddedBatches
-from abreast.fast_paths.unpadded_model import can_restart_positions, decoder_row_inputs
-from abreast.models.lora import base_model_of
 from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.examples import Example
 from abreast.tasks.generation import GeneratingTask
@@ -20,16 +17,32 @@ from abreast.tasks.text import rows
 from abreast.tasks.text.long_texts import shortened
 from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields
 from abreast.tasks.text.token_ids import allowed_length, holds_ids, id_list, id_rows
-from abreast.tasks.text_task import COMMON_FAST_PATHS, Batch
-from abreast.tasks.token_task import count_targets
+from abreast.tasks.text_objective import COMMON_FAST_PATHS, TokenObjective, count_targets
 
 
-class Seq2Seq(GeneratingTask):
+class Seq2SeqObjective(TokenObjective):
+    name = "seq2seq"
+    always_caches = True
+    allowed_fast_paths = (*COMMON_FAST_PATHS, ChunkedLoss)
+
+    def longest(self, tokens: int, labels: int) -> Example:
+        return Example({**self.sample(tokens), "labels": self.sample(max(labels, 1))["labels"]})
+
+    def token_counts(self, example: Example) -> ExampleSize:
+        labels = example["labels"]
+        return self._counts(len(example["input_ids"]), count_targets(labels), max(1, len(labels)))
+
+    def collate(self, examples: list[Example]) -> Batch:
+        labels = [each["labels"] if len(each["labels"]) else np.array([IGNORED]) for each in examples]
+        layout = self._lay_out(examples)
+        layout.add_decoder(labels, self.config)
+        return layout.token_batch(labels)
+
+
+class Seq2Seq(GeneratingTask, Seq2SeqObjective):
     name = "seq2seq"
     auto_class = "AutoModelForSeq2SeqLM"
     peft_task = "SEQ_2_SEQ_LM"
-    allowed_fast_paths = (*COMMON_FAST_PATHS, ChunkedLoss)
-    _gives_decoder_mask = False
 
     def configure(self) -> None:
         settings, config, vocabulary = self.settings, self.config, self.vocabulary
@@ -108,40 +121,8 @@ class Seq2Seq(GeneratingTask):
             _count_target(row, len(labels), kept, log)
             yield {"input_ids": fields["input_ids"], "labels": labels[:kept]}
 
-    def longest(self, tokens: int, labels: int) -> Example:
-        return Example({**self.sample(tokens), "labels": self.sample(max(labels, 1))["labels"]})
-
-    def token_counts(self, example: Example) -> ExampleSize:
-        labels = example["labels"]
-        return self._counts(len(example["input_ids"]), count_targets(labels), max(1, len(labels)))
-
-    def collate(self, examples: list[Example]) -> Batch:
-        labels = [example["labels"] for example in examples]
-        inputs = self._inputs(examples) | self._without_cache()
-        if self.is_unpadded:
-            labels = [row if len(row) else np.array([IGNORED]) for row in labels]
-            ids = self._lay_out([np.append(self._first_decoder_id(row), row[:-1]) for row in labels], 0)
-            inputs["decoder_input_ids"] = ids.masked_fill(ids == IGNORED, self.config.pad_token_id)
-            inputs |= decoder_row_inputs([len(row) for row in labels])
-        laid_out = self._lay_out(labels, IGNORED)
-        if self._gives_decoder_mask and PaddedBatches in self.fast_paths and not self.is_unpadded:
-            inputs["decoder_attention_mask"] = torch.ones_like(laid_out)
-        return self._batch(inputs, laid_out)
-
-    def _first_decoder_id(self, labels: np.ndarray) -> int:
-        if self.config.model_type in ("mbart", "plbart"):  # these move the last token to the front
-            return int(labels[-1])
-        return self.config.decoder_start_token_id
-
-    def unpadded_obstacle(self) -> str | None:
-        return None if self._can_restart_positions else "the model's positions cannot restart within a row"
-
     def prepare_model(self, setup: Setup) -> None:
         super().prepare_model(setup)
-        self._can_restart_positions = can_restart_positions(setup.model)
-        # BART's family would make a mask of ones on the device, and then wait to learn what is in it.
-        is_like_bart = hasattr(base_model_of(setup.model).get_decoder(), "embed_positions")
-        self._gives_decoder_mask = is_like_bart and setup.kind.is_gpu and not setup.runs_user_code
         if self._target_language_id is not None:
             # mBART starts with the language; its successors put it after the start token.
             role = (

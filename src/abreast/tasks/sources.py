@@ -12,6 +12,7 @@ from abreast.data.places import describe_places
 from abreast.data.table import normalize_name, quote_list
 from abreast.errors import UsageError
 from abreast.tasks.base import Task
+from abreast.tasks.classification import Classification
 from abreast.tasks.multi_label_classification import MultiLabelClassification
 from abreast.tasks.text import rows
 from abreast.tasks.text.column_tracking import TrackedTable
@@ -19,7 +20,6 @@ from abreast.tasks.text.label_columns import IndicatorTable, label_column, with_
 from abreast.tasks.text.row_checks import RowCheck
 from abreast.tasks.text.row_sample import RowSample
 from abreast.tasks.text.rows import EncodingLog, Fields
-from abreast.tasks.text.tagged_words import tag_column
 from abreast.tasks.text.text_pairs import text_columns
 from abreast.tasks.text.token_ids import TARGET_MASKS, holds_ids
 from abreast.tasks.unread_columns import check_classifier_columns, check_language_model_columns, is_metadata
@@ -35,21 +35,18 @@ def encode_sources(task: Task, table: Table, log: EncodingLog) -> Iterator[Field
     shapes = table.by_shape()
     if log.split == "test":
         log.metadata["places"] = describe_places(itertools.islice(table, task.settings.max_predict_samples))
-    if not is_built_in(task):
-        if len(shapes) > 1:
-            raise unlike_headers_error(shapes[0], shapes[1])
-        return task.encode_table(_tracked(task, table, log), log)
-    if task.name == "token-classification":
-        return task.encode_table(_tracked(task, table, log), log)
-    if isinstance(task, MultiLabelClassification):
-        table = _multi_label_table(task, table, log)
-    if task.name == "classification":
+    if not is_built_in(task) and len(shapes) > 1:
+        raise unlike_headers_error(shapes[0], shapes[1])
+    if has_classes(task) and isinstance(task, Classification):
+        table = _multi_label_table(task, table, log) if isinstance(task, MultiLabelClassification) else table
         return task.encode_table(_classifier_table(task, table, log), log)
+    if not is_built_in(task) or task.has_classes:
+        return task.encode_table(_tracked(task, table, log), log)
     probes = [_Probe.of(task, shape, log) for shape in shapes]
     _refuse_misspelt_columns(table, {column for probe in probes for column in probe.read})
     if log.split != "test":
         _refuse_missing_targets(probes)
-    if log.split == "train" and task.name.endswith(("-lm", "seq2seq", "dpo", "reward")):
+    if log.split == "train" and task.name != "embedding":
         for probe in probes:
             has_prompts = probe.metadata.get("has_prompts", task.name in ("seq2seq", "reward"))
             check_language_model_columns(
@@ -95,12 +92,12 @@ def encode_mixture(task: Task, joined: Table, sources: Sequence[Table], log: Enc
 
 
 def has_classes(task: Task) -> bool:
-    return is_built_in(task) and task.name in ("classification", "token-classification")
+    return is_built_in(task) and task.has_classes
 
 
 def require_alike_inputs(task: Task, tables: Collection[Table]) -> None:
     """Refuse to train a classifier on pairs and then to score it on single texts, or the reverse."""
-    if task.name != "classification" or not is_built_in(task):
+    if not (has_classes(task) and isinstance(task, Classification)):
         return
     if isinstance(task, MultiLabelClassification):
         tables = [with_label_lists(table, task.settings) for table in tables]
@@ -112,11 +109,7 @@ def require_alike_inputs(task: Task, tables: Collection[Table]) -> None:
 
 def text_columns_among(task: Task, table: Table, columns: list[str]) -> list[str]:
     """Return those of the columns that are tokenised, which a classifier's labels are not."""
-    if task.name == "token-classification":
-        return [column for column in columns if column != tag_column(table, task.settings, required=False)]
-    if task.name != "classification":
-        return columns
-    labels = {label_column(shape, task.settings) for shape in table.by_shape()}
+    labels = task.label_columns(table)
     return [column for column in columns if column not in labels]
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +14,9 @@ from abreast.data import Row, Table
 from abreast.data.concat_table import unlike_headers_error
 from abreast.data.table import pluralize, quote_list
 from abreast.errors import UsageError
-from abreast.fast_paths.base import FastPath
-from abreast.parallel.splitting import ExampleSize
-from abreast.tasks.base import Evaluation
+from abreast.fast_paths.batch_layout import Batch
+from abreast.tasks.base import Evaluation, Evaluator, predicted_in_parts
 from abreast.tasks.examples import Example, Examples
-from abreast.tasks.parts import predicted_in_parts
 from abreast.tasks.text import rows
 from abreast.tasks.text.label_lists import DistinctLabels
 from abreast.tasks.text.labels import LabelReader, Labels
@@ -26,8 +24,7 @@ from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields
 from abreast.tasks.text.tag_metrics import TagTally, span_scheme, tags_outside_scheme
 from abreast.tasks.text.tagged_words import items_of, tag_column, word_column, words_of
 from abreast.tasks.text.token_ids import holds_ids, id_rows
-from abreast.tasks.text_task import COMMON_FAST_PATHS, Batch
-from abreast.tasks.token_task import TokenTask, count_targets
+from abreast.tasks.text_task import TokenTask
 
 NO_TOKEN = -1
 """Stands in `word_starts` for a word that was cut off, or that the tokenizer drops."""
@@ -40,7 +37,7 @@ class TokenClassification(TokenTask):
     auto_class = "AutoModelForTokenClassification"
     peft_task = "TOKEN_CLS"
     metrics: Mapping[str, str] = dict.fromkeys(("precision", "recall", "f1", "accuracy"), "max")
-    allowed_fast_paths: ClassVar[tuple[type[FastPath], ...]] = COMMON_FAST_PATHS
+    has_classes = True
 
     labels: Labels
 
@@ -72,15 +69,10 @@ class TokenClassification(TokenTask):
             log.metadata["labels"] = self.labels.to_metadata()
         reader = _TagReader(LabelReader(self.labels, table, column, log), words, column, log)
         examples = (self._encode_ids if ready_made else self._encode_words)(table, reader, log)
-        if log.split != "train":
-            yield from examples
-            return
-        names = self.tags
-        counts = log.metadata["class_counts"] = dict.fromkeys(names, 0)
-        for example in examples:
-            for number in set(example["labels"]) - {IGNORED}:
-                counts[names[number]] += 1
-            yield example
+        yield from self.labels.counted(examples, log)
+
+    def label_columns(self, table: Table) -> set[str | None]:
+        return {tag_column(table, self.settings, required=False)}
 
     def _find_tags(self, table: Table, column: str) -> Labels:
         config = self.config
@@ -169,20 +161,9 @@ class TokenClassification(TokenTask):
         ids = self.vocabulary.non_special_ids(tokens, offset)
         return Example({"input_ids": ids, "labels": ids % self.config.num_labels})
 
-    def token_counts(self, example: Example) -> ExampleSize:
-        return self._counts(len(example["input_ids"]), count_targets(example["labels"]))
-
-    def collate(self, examples: list[Example]) -> Batch:
-        inputs = self._inputs(examples)
-        if getattr(self.config, "use_cache", False):
-            inputs |= self._without_cache()
-        return self._batch(inputs, self._lay_out([example["labels"] for example in examples], IGNORED))
-
     def predict(self, model: Any, batch: Batch) -> list[np.ndarray]:
         """Return the logits of each example's tokens, and then those of any padding."""
-        logits, bounds = self.logits(model, batch).float().cpu(), batch.inputs.get("bounds")
-        parts = logits if bounds is None else logits[0].split(bounds.host_lengths())
-        return [part.numpy() for part in parts]
+        return [part.numpy() for part in batch.by_sequence(self.logits(model, batch).float().cpu())]
 
     def probabilities(self, logits: np.ndarray, example: Example) -> list[dict[str, float] | None]:
         """Return each word's probability of every tag, from what `predict` gave for the example."""
@@ -192,7 +173,7 @@ class TokenClassification(TokenTask):
             for at in example["word_starts"]
         ]
 
-    def evaluate(self, engine: Any, examples: Examples, *, predict: bool = False) -> Evaluation:
+    def evaluate(self, engine: Evaluator, examples: Examples, *, predict: bool = False) -> Evaluation:
         names, smoothing = self.tags, self.settings.label_smoothing_factor
         tally, summed, kept = TagTally(span_scheme(names)), 0.0, []
         for part, all_logits in predicted_in_parts(engine, examples, self.predict):

@@ -15,7 +15,7 @@ _LABELS = "labels"
 
 def label_column(table: Table, settings: Settings) -> str | None:
     given = settings.target_column
-    return rows.named_column(table, *([given] if given else [*rows.LABEL_COLUMNS, "target"]))
+    return rows.named_column(table, *([given] if given else rows.CLASS_COLUMNS))
 
 
 def with_label_lists(table: Table, settings: Settings, classes: Sequence[str] | None = None) -> Table:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ from abreast.tasks.text.label_values import (
     only_item,
     to_number,
 )
-from abreast.tasks.text.rows import EncodingLog
+from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields
 
 BINARY_PROBLEM = "multi_label_classification"
 """The `problem_type` under which transformers trains each output with binary cross-entropy."""
@@ -48,6 +48,17 @@ class Labels:
         metadata = {"names": self.names, "numbered": self.numbered}
         metadata |= {"one_logit": True} if self.one_logit else {}
         return {**metadata, "data_names": self.data_names} if self.data_names else metadata
+
+    def counted(self, examples: Iterator[Fields], log: EncodingLog) -> Iterator[Fields]:
+        """Yield the examples. Of training data, count in the metadata how many have each class."""
+        if log.split != "train" or self.names is None:
+            yield from examples
+            return
+        counts = log.metadata["class_counts"] = dict.fromkeys(self.names, 0)
+        for example in examples:
+            for number in set(example["labels"]) - {IGNORED}:
+                counts[self.names[round(number)]] += 1
+            yield example
 
     @classmethod
     def find(

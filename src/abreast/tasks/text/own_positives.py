@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from abreast.fast_paths.batch_layout import sequences_of
 from abreast.tasks.examples import Example
-from abreast.tasks.text.sequences import sequences_of
 
 ALSO_OWN = "also_own"
 """The field with the keys of an anchor's own texts that are no sequence of its example."""

@@ -1,11 +1,11 @@
-"""Packs whole examples into rows of a fixed length."""
+"""Stores several sequences as one example: a pair to compare, or a packed row."""
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-import numpy as np
-
+from abreast.fast_paths.batch_layout import PER_TOKEN_FIELDS
 from abreast.tasks.text.rows import IGNORED, Fields
 
 _EXAMPLES_AT_ONCE = 1000
@@ -27,17 +27,17 @@ def pack(examples: Iterable[Fields], length: int) -> Iterator[Fields]:
             bisect.insort(by_room, (room - tokens, chosen))
         for indices in sorted(sorted(indices) for indices in packs):
             members = [window[index] for index in indices]
-            yield {
-                "input_ids": [token for member in members for token in member["input_ids"]],
-                # No example's first token is predicted from the one before it.
-                "labels": [label for member in members for label in (IGNORED, *member["labels"][1:])],
-                "lengths": [len(member["input_ids"]) for member in members],
-            }
+            # No example's first token is predicted from the one before it.
+            yield joined(
+                [
+                    {"input_ids": each["input_ids"], "labels": [IGNORED, *each["labels"][1:]]}
+                    for each in members
+                ]
+            )
 
 
-def unpack(fields: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
-    if "lengths" not in fields:
-        return [fields]
-    cuts = np.cumsum(fields["lengths"])[:-1]
-    parts = zip(np.split(fields["input_ids"], cuts), np.split(fields["labels"], cuts), strict=True)
-    return [{"input_ids": ids, "labels": labels} for ids, labels in parts]
+def joined(sequences: Sequence[Mapping[str, Any]]) -> Fields:
+    """Store several sequences end to end, such as a preferred answer and a rejected one."""
+    names = [name for name in PER_TOKEN_FIELDS if name in sequences[0]]
+    fields = {name: [value for each in sequences for value in each[name]] for name in names}
+    return fields | {"lengths": [len(each["input_ids"]) for each in sequences]}

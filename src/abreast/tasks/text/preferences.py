@@ -184,8 +184,3 @@ def _count_targets(sequence: dict[str, list[int]]) -> int:
     """A reward model's sequence has no labels, and its score is its one target."""
     labels = sequence.get("labels", [0])
     return len(labels) - labels.count(rows.IGNORED)
-
-
-def require_own_loss(task: Any) -> None:
-    if task.compute_loss or task.settings.label_smoothing_factor:
-        raise UsageError(f"compute_loss and label_smoothing_factor do not apply to {task.name}. Remove them.")

@@ -11,13 +11,13 @@ from abreast.data import Row, Table, find_column
 from abreast.data.printed import unpacked as unpacked
 from abreast.data.table import normalize_name
 from abreast.errors import UsageError
+from abreast.fast_paths.batch_layout import IGNORED as IGNORED
 from abreast.options import Settings
 from abreast.tasks.text.cuts import Cuts
 from abreast.tasks.text.long_texts import shortened_together
 from abreast.tasks.text.row_sample import RowSample
 from abreast.tasks.text.vocabulary import Vocabulary
 
-IGNORED = -100
 Fields = dict[str, Any]
 """An example, as lists of numbers."""
 Split = Literal["train", "validation", "test"]
@@ -32,6 +32,7 @@ TARGET_COLUMNS = (
 )
 LABEL_COLUMNS = ("label", "labels", "category", "class", "intent", "sentiment", "score")
 CONTEXT_COLUMNS = ("context", "passage", "paragraph", "story")
+CLASS_COLUMNS = (*LABEL_COLUMNS, "target")
 USUAL_COLUMNS = (*CHAT_COLUMNS, *TEXT_COLUMNS, *TARGET_COLUMNS, *LABEL_COLUMNS, "input_ids", "translation")
 
 _REST_OF_PROMPT = {

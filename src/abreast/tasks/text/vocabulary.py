@@ -5,30 +5,24 @@ import hashlib
 import json
 from typing import Any
 
-import numpy as np
-
 from abreast.errors import UsageError
+from abreast.models.vocabulary import ModelVocabulary, Positions, positions_of
 from abreast.options import Settings
-from abreast.tasks.text.positions import Positions, positions_of
 
 _USUAL_BLOCK_LENGTH, _USUAL_TARGET_LENGTH = 1024, 128
 
 
-class Vocabulary:
+class Vocabulary(ModelVocabulary):
     def __init__(self, settings: Settings, config: Any, tokenizer: Any | None) -> None:
-        self.optional_tokenizer = tokenizer
-        self.notices: list[str] = []
-        self._config = config = config.get_text_config() if not config.is_encoder_decoder else config
         # A model with random weights has no special tokens of its own, so it takes the tokenizer's.
         if settings.model is None and tokenizer is not None:
             for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
-                if getattr(tokenizer, name) is not None:
-                    setattr(config, name, getattr(tokenizer, name))
-        self.size: int = max(getattr(config, "vocab_size", 0), len(tokenizer) if tokenizer is not None else 0)
+                if (value := getattr(tokenizer, name)) is not None:
+                    setattr(config if config.is_encoder_decoder else config.get_text_config(), name, value)
+        super().__init__(config, tokenizer)
+        self.notices: list[str] = []
         stated = getattr(tokenizer, "model_max_length", 0)
-        inputs, targets = positions_of(config, "encoder", stated), positions_of(config, "decoder", stated)
-        self.positions: int | None = inputs.tokens if inputs.is_hard_limit else None
-        """The longest input that the model can take, if it has such a limit."""
+        inputs, targets = (positions_of(self._config, side, stated) for side in ("encoder", "decoder"))
         self.max_length = self._limited(settings, "max_length", inputs)
         self.max_target_length = self._limited(settings, "max_target_length", targets)
         usual = settings.max_length or min(stated or _USUAL_BLOCK_LENGTH, _USUAL_BLOCK_LENGTH)
@@ -57,20 +51,6 @@ class Vocabulary:
             )
         return self.optional_tokenizer
 
-    def special_id(self, *names: str) -> int | None:
-        """Return the id of the first of these special tokens that the config or the tokenizer has."""
-        for name in names:
-            for holder in (self._config, self.optional_tokenizer):
-                value = getattr(holder, f"{name}_token_id", None)
-                value = value[0] if isinstance(value, list) and value else value
-                if isinstance(value, int) and 0 <= value < self.size:
-                    return value
-        return None
-
-    @functools.cached_property
-    def pad_id(self) -> int:
-        return self.special_id("pad", "eos") or 0
-
     @functools.cached_property
     def end_ids(self) -> list[int]:
         """The token that ends a text, so that the model learns to stop. It is empty if there is none."""
@@ -83,13 +63,6 @@ class Vocabulary:
         bare, framed = self.ids(["a"])[0], self.tokenizer("a")["input_ids"]
         starts = [i for i in range(len(framed)) if framed[i : i + len(bare)] == bare]
         return (framed[: starts[0]], framed[starts[0] + len(bare) :]) if starts else ([], [])
-
-    def non_special_ids(self, count: int, offset: int) -> np.ndarray:
-        """Return `count` ids of ordinary tokens, from which to build a synthetic example."""
-        special = {self.special_id(name) for name in ("pad", "bos", "eos", "mask")}
-        first = self.size // 3
-        ids = [i for i in range(first, min(first + 64, self.size)) if i not in special]
-        return np.resize(np.roll(ids, offset), count)
 
     def ids(self, texts: list[str]) -> list[list[int]]:
         """Tokenise the texts, without special tokens or truncation."""

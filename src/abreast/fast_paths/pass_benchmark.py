@@ -20,7 +20,7 @@ _ROUNDS, _LEAST_GAIN = 5, 1.03
 _MOST_ELEMENTS_OF_OWN_GRADIENT = 2**17
 
 
-class Rehearsal:
+class PassBenchmark:
     """Holds a copy of the model that takes little memory, since its large gradients share one buffer."""
 
     def __init__(self, trial: Trial) -> None:
@@ -38,14 +38,14 @@ class Rehearsal:
                 weight.grad = torch.zeros_like(weight)
                 self._gradients.append(weight.grad)
 
-    def batch(self, paths: FastPaths, number: int = 0) -> Any:
+    def batch(self, paths: FastPaths) -> Any:
         """Collate one of the run's own micro-batches, on the host."""
         assert self.setup.remaining is not None
-        task = self.setup.task.using(paths)
-        return task.collate(self.setup.remaining.micro_batches(task, number + 1)[number])
+        task = self.setup.text_task.using(paths)
+        return task.collate(next(self.setup.remaining.micro_batches(task.size)))
 
     def training_pass(self, paths: FastPaths, batch: Any = None) -> Pass:
-        task = self.setup.task.using(paths)
+        task = self.setup.text_task.using(paths)
         batch = to_device(self.batch(paths) if batch is None else batch, self.device)
 
         def run() -> torch.Tensor:

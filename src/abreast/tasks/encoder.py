@@ -1,16 +1,71 @@
-"""Runs a user's `Task.encode` over a table, and checks that its results can be stored."""
+"""`Encoder`: the half of a task that turns rows into sequences of tokens."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
 from abreast.data import Row, Table
 from abreast.errors import UsageError
+from abreast.options import Settings
+from abreast.options.settings import DataOptions
 from abreast.tasks.text.rows import EncodingLog, Fields
+from abreast.tasks.text.vocabulary import Vocabulary
 
 
-def encode_rows(encode: Callable[[dict[str, Any]], Any], table: Table, log: EncodingLog) -> Iterator[Fields]:
+class Encoder:
+    """It needs the tokenizer and the settings about the data, and never sees a model."""
+
+    name: str
+    token_settings: ClassVar[Sequence[str]] = [
+        name
+        for name in DataOptions.model_fields
+        if not name.endswith(("_file", "_samples", "_cache", "streaming", "_weights"))
+    ]
+    """The settings that `encode` reads. The data is encoded anew when one of them changes."""
+    has_classes: ClassVar[bool] = False
+    """Whether it finds its classes in the training data."""
+
+    def __init__(self, settings: Settings, config: Any, vocabulary: Vocabulary) -> None:
+        self.settings, self.config, self.vocabulary = settings, config, vocabulary
+        self.configure()
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.vocabulary.tokenizer
+
+    @property
+    def max_length(self) -> int:
+        return self.vocabulary.max_length
+
+    def encode(self, row: dict[str, Any]) -> Mapping[str, Any] | None:
+        """Turn a row into numbers and lists of numbers, by name. Return None to skip the row."""
+        raise UsageError(f"The task {self.name} must define encode(self, row).")
+
+    def configure(self) -> None:
+        """Change `self.config` before the model is built, for example to give the head its size."""
+
+    def encode_table(self, table: Table, log: EncodingLog) -> Iterator[Fields]:
+        """Encode a split. Override this to tokenize in batches, or to make several examples of a row."""
+        return _encode_rows(self.encode, table, log)
+
+    def pack(self, examples: Iterator[Fields], log: EncodingLog) -> Iterator[Fields]:
+        """Join encoded examples into those that are stored and counted."""
+        return examples
+
+    def cache_key(self) -> Any:
+        """Return, as JSON, what shapes the examples beside the data, the tokenizer and `token_settings`."""
+        return None
+
+    def load_metadata(self, metadata: dict[str, Any] | None) -> None:
+        """Take in what `encode_table` put in `log.metadata` for the training data. None means no data."""
+
+    def label_columns(self, table: Table) -> set[str | None]:
+        """Return the columns that are read, but not tokenised."""
+        return set()
+
+
+def _encode_rows(encode: Callable[[dict[str, Any]], Any], table: Table, log: EncodingLog) -> Iterator[Fields]:
     kinds: dict[str, str] = {}
     for row in table:
         encoded = _encode_row(encode, row, log)
