@@ -87,7 +87,7 @@ def abreast_steps(options, compiles, given):
     settings, _ = resolve(options | {"compile": compiles, "precision": given.precision})
     job = prepare_job(settings, find_hardware(settings))
     attempt = Attempt(job, job.plan.layout, {}, CheckpointStore(settings.output_dir), None)
-    with mock.patch.object(PerExampleDropout, "obstacle", return_value="a GPU draws torch's masks"):
+    with mock.patch.object(PerExampleDropout, "unsupported_reason", return_value="a GPU draws torch's masks"):
         loop = Loop(attempt, lambda _: None)
     paths = loop.engine.fast_paths
     assert paths["unpadded"] is True, paths

@@ -9,6 +9,7 @@ from workloads import DATA, WORKLOADS
 
 from abreast.cluster.devices import DeviceKind
 from abreast.fast_paths.choose import expected_fast_paths
+from abreast.fast_paths.unpadded import Unpadded
 from abreast.models.loading import build_meta_model
 from abreast.options import resolve
 from abreast.parallel.splitting import Splitter, padded_tokens
@@ -51,9 +52,9 @@ def main() -> int:
         population = [task.size(example) for example in Examples(job.stores["train"], 0)]
         for ranks, per_rank in ((8, 8), (8, 32), (64, 8), (512, 8)):
             over, seconds = simulate(population, ranks, per_rank, fixed_cost)
-            rows = "unpadded" if task.is_unpadded else "padded"
+            rows = "unpadded" if Unpadded in task.fast_paths else "padded"
             print(f"| {rows} | {ranks} | {per_rank} | {over:.1%} | {1000 * seconds:.1f} |")
-            is_met &= not task.is_unpadded or (over <= 0.05 and seconds < 0.05)
+            is_met &= Unpadded not in task.fast_paths or (over <= 0.05 and seconds < 0.05)
     return 0 if is_met else 1
 
 

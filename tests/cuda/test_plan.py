@@ -103,7 +103,7 @@ def test_the_plan_is_the_peak_of_a_run(tmp_path, monkeypatch, model_type, length
 
 @pytest.mark.parametrize(("model_type", "precision"), [("llama", "auto"), ("llama", "fp32"), ("t5", "auto")])
 def test_so_it_is_with_padded_batches(tmp_path, monkeypatch, model_type, precision):
-    monkeypatch.setattr(Unpadded, "obstacle", lambda *_: "the test rules it out")
+    monkeypatch.setattr(Unpadded, "unsupported_reason", lambda *_: "the test rules it out")
     ratio, _ = plan_over_peak(tmp_path, model_type, LENGTHS["even"], precision=precision)
     assert 0.97 < ratio < 1.1
 

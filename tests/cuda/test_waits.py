@@ -88,7 +88,11 @@ def take_step(loop, epoch):
 def test_a_step_does_not_wait(name, padded, tmp_path):
     if name == "permutation-lm" and Version(transformers.__version__) < Version("5.27"):
         pytest.skip("this version's XLNet makes a mask on the host in each pass")
-    with mock.patch.object(Unpadded, "obstacle", return_value="the test pads") if padded else nullcontext():
+    with (
+        mock.patch.object(Unpadded, "unsupported_reason", return_value="the test pads")
+        if padded
+        else nullcontext()
+    ):
         loop = loop_after_a_step(name, tmp_path)
     assert (loop.engine.fast_paths["unpadded"] is True) != padded
     assert not loop.engine.runner.mechanics.fast_paths.notices

@@ -60,9 +60,9 @@ def test_short_examples_beside_a_long_one_cost_attention_s_workspace(activations
 
 
 def test_grouped_heads_that_are_not_repeated_keep_their_scores_on_a_t4(activations, monkeypatch):
-    monkeypatch.setattr(Unpadded, "obstacle", lambda *_: "the test rules it out")
+    monkeypatch.setattr(Unpadded, "unsupported_reason", lambda *_: "the test rules it out")
     repeated = activations("1xT4", [LONGEST])
-    monkeypatch.setattr(RepeatedKeyHeads, "obstacle", lambda *_: "the test rules it out")
+    monkeypatch.setattr(RepeatedKeyHeads, "unsupported_reason", lambda *_: "the test rules it out")
     scores = 4 * HEADS * LONGEST**2
     assert activations("1xT4", [LONGEST]) > repeated + 2 * scores
     assert activations("1xH100", [LONGEST]) < repeated + scores / 4

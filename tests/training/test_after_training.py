@@ -36,7 +36,7 @@ PREFIX = "w1 w2 "
 class Gain(CausalLM):
     """Measures how far the loss has fallen below that of the untrained model."""
 
-    def annotate(self, engine, examples, needed, file):
+    def precompute_reference_outputs(self, engine, examples, needed, file):
         return replace(examples, annotations={"before": np.full(len(examples), engine.evaluate(examples))})
 
     def evaluate(self, engine, examples, *, predict=False):

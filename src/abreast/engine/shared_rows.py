@@ -1,39 +1,25 @@
 """Chooses the fast paths of a run under context parallelism, or refuses the run."""
 
-import copy
-from dataclasses import replace
-
 from abreast.cluster.devices import release_memory, seeded
 from abreast.cluster.ranks import Ranks
 from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.choose import verified_fast_paths
-from abreast.fast_paths.compiled import Compiled
 from abreast.fast_paths.context_parallel import ContextParallel, refusal
 from abreast.fast_paths.trial import Mismatch, Trial
 from abreast.parallel.context import join_row
 
-_WHY_NOT_COMPILED = "under context_parallel each block holds collectives, which its trial cannot run"
-
 
 def paths_for_shared_rows(setup: Setup, ranks: Ranks) -> FastPaths:
     """Return the verified paths, with `ContextParallel` among them. Every rank calls this."""
-    paths, sharing = _without_compiling(setup, ranks), setup.layout.context_parallel
+    paths, sharing = verified_fast_paths(setup, ranks), setup.layout.context_parallel
     path = ContextParallel(join_row(ranks, sharing))
-    reason = path.obstacle(setup, paths)
+    reason = path.unsupported_reason(setup, paths)
     # Before sharding, only rank 0 has weights and buffers to run the whole model with.
     reason = reason or ranks.gather(_failure(path, setup, paths, ranks) if ranks.rank == 0 else None)[0]
     if reason:
         raise refusal(sharing, reason)
     release_memory(ranks.device)
     return paths.using(path)
-
-
-def _without_compiling(setup: Setup, ranks: Ranks) -> FastPaths:
-    task, wish = copy.copy(setup.task), setup.task.settings.compile
-    task.settings = task.settings.model_copy(update={"compile": False})
-    paths = verified_fast_paths(replace(setup, task=task), ranks)
-    notices = [f"compile is true, but cannot be honoured: {_WHY_NOT_COMPILED}."] * (wish is True)
-    return paths.without(Compiled.name, _WHY_NOT_COMPILED, *notices) if wish else paths
 
 
 def _failure(path: ContextParallel, setup: Setup, earlier: FastPaths, ranks: Ranks) -> str | None:

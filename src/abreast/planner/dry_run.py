@@ -159,8 +159,8 @@ class _WatchedChunkedLoss(ChunkedLoss):
 
     running: list[bool] = field(default_factory=list)
 
-    def of_states(self, *arguments: Any, **options: Any) -> torch.Tensor:
+    def over_chunks(self, *arguments: Any, **options: Any) -> torch.Tensor:
         self.running.append(True)
-        loss = super().of_states(*arguments, **options)
+        loss = super().over_chunks(*arguments, **options)
         self.running.clear()
         return loss

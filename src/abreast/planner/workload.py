@@ -17,7 +17,7 @@ from abreast.errors import UsageError
 from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.choose import expected_fast_paths
 from abreast.fast_paths.context_parallel import ContextParallel
-from abreast.fast_paths.packed_rows import PackedRows
+from abreast.fast_paths.padded_batches import PackedRows
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.models.loading import ModelSpec, build_meta_model
 from abreast.models.lora import is_stock
@@ -194,7 +194,7 @@ class Workload:
             model, layout = build_meta_model(self.model_spec, precision), Layout("fsdp", self.width)
             setup = setup_for(model, copy.copy(self.task), kind, precision, layout)
             path = ContextParallel(RowShare(0, sharing))
-            self._context_obstacles[key] = path.obstacle(setup, expected_fast_paths(setup))
+            self._context_obstacles[key] = path.unsupported_reason(setup, expected_fast_paths(setup))
         return self._context_obstacles[key]
 
     def timeline(self, kind: DeviceKind, precision: Precision, layout: Layout) -> Timeline:

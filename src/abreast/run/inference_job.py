@@ -53,7 +53,7 @@ def prepare_inference(
         _require_same_classes(source, classes, task.config.id2label or {})
         objects.require_compatible(task)
         model = trained_model(source, settings, task, objects)
-        annotates = type(task).annotate is not Task.annotate
+        annotates = type(task).precompute_reference_outputs is not Task.precompute_reference_outputs
         initial = initial_model(source, given, task, objects) if annotates else None
         is_bf16 = task.config.dtype == DTYPES["bf16"]
         precision, _, warnings = choose_precision(

@@ -32,7 +32,7 @@ def require_streamable_settings(settings: Settings, *, has_steps: bool) -> None:
 
 
 def require_streamable_task(task: Task, sample: Table) -> None:
-    if type(task).annotate is not Task.annotate:
+    if type(task).precompute_reference_outputs is not Task.precompute_reference_outputs:
         raise NotStreamableError(f"{task.name} first runs the untrained model over the examples")
     if isinstance(task, MultiLabelClassification):
         raise NotStreamableError("the classes of a multi-label task are found in all rows")

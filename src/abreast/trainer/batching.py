@@ -14,7 +14,7 @@ from abreast.engine.step import Loss
 from abreast.fast_paths.base import FastPaths
 from abreast.options import Settings
 from abreast.parallel.splitting import ExampleSize
-from abreast.tasks.text_task import TextTask
+from abreast.tasks.text_objective import TextObjective
 from abreast.trainer.reading import BatchReader, Key, host_generators_kept
 from abreast.trainer.splittable import Counter, LossProbe, find_counter
 from abreast.trainer.stock_text import PaddingHasLabels, TaskReader, stock_task
@@ -38,7 +38,7 @@ class Batching:
     """A micro-batch of this size takes no more memory than a batch of the user's would."""
     description: str
     counts_tokens: bool = False
-    task: TextTask | None = None
+    task: TextObjective | None = None
 
     def following(self, paths: FastPaths) -> "Batching":
         """Return this with batches that follow the fast paths, which only a built-in task can do."""
@@ -117,7 +117,7 @@ def _counter_or_reason(
 
 
 def _has_same_loss(
-    trainer: "Trainer", task: TextTask, probe: LossProbe, reader: BatchReader, keys: list[Key]
+    trainer: "Trainer", task: TextObjective, probe: LossProbe, reader: BatchReader, keys: list[Key]
 ) -> bool:
     """Whether the task gives the gradients that the user's collator and the model's own loss give."""
     ours = TaskReader(reader, task.collate, task.config.is_encoder_decoder)
@@ -146,7 +146,7 @@ def _has_same_loss(
         return False
 
 
-def _task_size(task: TextTask, reader: TaskReader) -> Callable[[Unit], ExampleSize]:
+def _task_size(task: TextObjective, reader: TaskReader) -> Callable[[Unit], ExampleSize]:
     @functools.lru_cache(2**20)
     def size(index: int) -> ExampleSize:
         return task.size(reader.example((0, index)))

@@ -67,7 +67,7 @@ def _run_batches(
     results, needed_the_pool = [], False
     # The batches are the script's own, so only the choice of attention's kernel applies to them.
     paths, repeated = FastPaths(), RepeatedKeyHeads()
-    if not repeated.obstacle(Setup(trainer.model, ranks.kind, precision, Layout("ddp", 1)), paths):
+    if not repeated.unsupported_reason(Setup(trainer.model, ranks.kind, precision, Layout("ddp", 1)), paths):
         paths = paths.using(repeated)
 
     def predict(batch: Any) -> Any:

@@ -11,16 +11,16 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from abreast.errors import UsageError
+from abreast.fast_paths.base import FastPathOptions
 from abreast.models.lora import base_model_of, is_stock
 from abreast.options import Settings
-from abreast.tasks.causal_lm import CausalLM
-from abreast.tasks.classification import Classification
+from abreast.tasks.causal_lm import CausalLMObjective
+from abreast.tasks.classification import ClassificationObjective
 from abreast.tasks.examples import Example
-from abreast.tasks.masked_lm import MaskedLM
-from abreast.tasks.seq2seq import Seq2Seq
+from abreast.tasks.masked_lm import MaskedLMObjective
+from abreast.tasks.seq2seq import Seq2SeqObjective
 from abreast.tasks.text.rows import IGNORED
-from abreast.tasks.text.vocabulary import Vocabulary
-from abreast.tasks.text_task import TextTask
+from abreast.tasks.text_objective import LossOptions, TextObjective
 from abreast.trainer.reading import BatchReader, Key, host_generators_kept
 
 _STOCK_COLLATORS = (
@@ -29,27 +29,25 @@ _STOCK_COLLATORS = (
     transformers.DataCollatorForLanguageModeling,
     transformers.DefaultDataCollator,
 )
-_TASKS: list[tuple[Mapping[str, str], type[TextTask]]] = [
-    (modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, Seq2Seq),
-    (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, CausalLM),
-    (modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, MaskedLM),
-    (modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES, Classification),
+_TASKS: list[tuple[Mapping[str, str], type[TextObjective]]] = [
+    (modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, Seq2SeqObjective),
+    (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, CausalLMObjective),
+    (modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, MaskedLMObjective),
+    (modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES, ClassificationObjective),
 ]
 _FIELDS = {"input_ids", "attention_mask", "token_type_ids", "labels", "decoder_input_ids"}
 
 
-def stock_task(model: Any, collator: Any, batch: Any, settings: Settings) -> TextTask | None:
+def stock_task(model: Any, collator: Any, batch: Any, settings: Settings) -> TextObjective | None:
     """Return the built-in task that these amount to, if any. `batch` is one that the collator made."""
     is_known = type(collator) in _STOCK_COLLATORS or collator is transformers.default_data_collator
     if not (is_known and is_stock(model) and {"input_ids", "labels"} <= batch.keys() <= _FIELDS):
         return None
     name, config = type(base_model_of(model)).__name__, copy.deepcopy(base_model_of(model).config)
     task_class = next((task for names, task in _TASKS if name in names.values()), None)
-    if task_class is None or (task_class is Classification and batch["labels"].ndim != 1):
+    if task_class is None or (task_class is ClassificationObjective and batch["labels"].ndim != 1):
         return None
-    settings = settings.model_copy(update={"model": name, "regression": config.num_labels == 1})
-    task = task_class(settings, config, Vocabulary(settings, config, None))
-    task.load_metadata(None)
+    task = task_class(config, LossOptions(settings.label_smoothing_factor), FastPathOptions.of(settings))
     task.longest_stored = getattr(config.get_text_config(), "max_position_embeddings", 0)  # it is not known
     return task
 

@@ -93,7 +93,7 @@ def _annotated(
 ) -> dict[Split, Examples]:
     task, engine = _build_engine(job, initial, ranks)
     return {
-        split: task.annotate(engine, each, range(len(each)), scratch / f"{split}.npy")
+        split: task.precompute_reference_outputs(engine, each, range(len(each)), scratch / f"{split}.npy")
         for split, each in examples.items()
     }
 

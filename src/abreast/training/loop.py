@@ -170,7 +170,7 @@ class Loop:
 
     def annotate_examples(self) -> None:
         """Let the task run the model as it was built, as dpo does for its reference."""
-        if type(self.task).annotate is Task.annotate:
+        if type(self.task).precompute_reference_outputs is Task.precompute_reference_outputs:
             return
         self.report("phase", text="running the untrained model")
         schedule, run = self.job.schedule, [self.attempt.record.get("identity"), self.job.plan.precision]
@@ -185,7 +185,9 @@ class Loop:
             file = self.folder.annotations / f"{split}-{key.hexdigest()[:16]}.npy"
             if self.ranks.rank == 0:
                 self.folder.claim_annotations(file.name)
-            self.examples[split] = self.task.annotate(self.engine, examples, needed.tolist(), file)
+            self.examples[split] = self.task.precompute_reference_outputs(
+                self.engine, examples, needed.tolist(), file
+            )
 
     def _write_outputs(self) -> dict[str, Any]:
         self.report("phase", text="saving")
