@@ -16,7 +16,7 @@ from abreast.cluster.devices import DeviceKind, autocast
 from abreast.fast_paths import choose, cpu_attention, pass_benchmark, varlen_attention
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.buckets import Buckets, shape_of
-from abreast.fast_paths.host_reads import forbid_host_reads
+from abreast.fast_paths.cuda_graphs import forbid_host_reads
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.fast_paths.remaining_run import RemainingRun
 from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from abreast.errors import UsageError
 from abreast.tasks.examples import Examples
-from abreast.tasks.text.tag_metrics import TagTally, entities, span_scheme, tags_outside_scheme
+from abreast.tasks.text.metrics import TagTally, entities, span_scheme, tags_outside_scheme
 
 NAMES = ["O", "B-PER", "I-PER"]
 # The tokenizer makes two tokens of the first word.

@@ -23,8 +23,8 @@ from abreast.run.identity import public_record
 from abreast.run.objects import NO_OBJECTS, UserObjects, stored_objects
 from abreast.run.resume import PreviousRun
 from abreast.run.source import EXPORTED_RECORD, find_source
-from abreast.tasks.dpo import DPO
 from abreast.tasks.examples import Examples
+from abreast.tasks.preference import DPO
 from abreast.training.job import ResumePoint
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -12,8 +12,7 @@ from abreast.fast_paths.chunked_loss import ChunkedLoss
 from abreast.fast_paths.compiled import Compiled
 from abreast.fast_paths.cuda_graphs import CudaGraphs
 from abreast.fast_paths.fused_norms import FusedNorms
-from abreast.fast_paths.in_place_embeddings import InPlaceEmbeddings
-from abreast.fast_paths.in_place_gradients import InPlaceGradients
+from abreast.fast_paths.in_place_gradients import InPlaceEmbeddings, InPlaceGradients
 from abreast.fast_paths.left_padded_prompts import LeftPaddedPrompts
 from abreast.fast_paths.padded_batches import PackedRows, PaddedBatches, SkipAttentionMask, StandardLoss
 from abreast.fast_paths.per_example_dropout import PerExampleDropout

@@ -127,7 +127,8 @@ class ChunkedLoss(Candidate):
 
         The gradients of the losses' sum, less the logits' scale, go to those `gradients` that are not None.
         """
-        states, weight, bias = (None if each is None else each.to(operands[0].dtype) for each in operands)
+        states, weight, bias = operands
+        weight, bias = weight.to(states.dtype), None if bias is None else bias.to(states.dtype)
         for_states, for_weight, for_bias = gradients
         transform, rows = self.transform.on(targets.device), max(1, self.logits_per_chunk // len(weight))
         losses = torch.empty_like(targets, dtype=torch.float32)

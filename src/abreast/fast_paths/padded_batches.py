@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
+from abreast.fast_paths.attention_trials import require_same_along_row
 from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.per_example_rope import PerExampleRope, rope_follows_length
-from abreast.fast_paths.row_trial import require_same_along_row
 from abreast.fast_paths.trial import Candidate, Mismatch, Trial
 from abreast.fast_paths.unpadded_model import is_classifier
 from abreast.models.lora import base_model_of

@@ -13,10 +13,14 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from abreast.compat.transformers import attention_implementation
 from abreast.fast_paths.accumulator import GradientAccumulator
-from abreast.fast_paths.attention_trial import AttentionCall, verify_kernel
+from abreast.fast_paths.attention_trials import (
+    AttentionCall,
+    repeats_in,
+    require_same_along_row,
+    verify_kernel,
+)
 from abreast.fast_paths.base import FastPaths, Scope, Setup
 from abreast.fast_paths.padded_batches import PaddedBatches, StandardLoss
-from abreast.fast_paths.row_trial import repeats_in, require_same_along_row
 from abreast.fast_paths.trial import Candidate, Mismatch, Trial
 from abreast.fast_paths.unpadded_model import (
     can_restart_positions,

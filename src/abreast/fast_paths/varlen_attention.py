@@ -1,13 +1,19 @@
-"""Variable-length attention: within each of the sequences in a [1, tokens, heads, width] tensor."""
+"""Variable-length attention: within each of the sequences in a [1, tokens, heads, width] tensor.
 
+A GPU runs it in torch's fused kernels, for none of which the host waits.
+"""
+
+import math
 from collections.abc import Sequence
 
 import torch
 
+from abreast.compat import kernels
 from abreast.fast_paths.cpu_attention import attend_as_one_operator, attend_by_length
-from abreast.fast_paths.gpu_attention import attend_in_grid, efficient_attention, flash_attention
 from abreast.fast_paths.matmul import compute_dtype
-from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds, visible
+from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds, visible, with_grids
+
+_NO_MASK, _CAUSAL_FROM_TOP_LEFT = 0, 1
 
 
 def varlen_attention(
@@ -59,3 +65,92 @@ def reference_attention(
                 scores = scores.where(visible(len(queries), len(keys), options, query.device), -torch.inf)
             attended.append(torch.einsum("hqk,khd->qhd", scores.softmax(2), values.float()))
     return torch.cat(attended)[None]
+
+
+def flash_attention(
+    inputs: Sequence[torch.Tensor],
+    bounds: SequenceBounds,
+    key_bounds: SequenceBounds,
+    options: AttentionOptions,
+) -> torch.Tensor:
+    """The kernel behind torch's `varlen_attn`, which does not pass dropout on."""
+    reach = options.window - 1 if options.window else None
+    return kernels.flash_attention_forward(
+        *(tensor.squeeze(0) for tensor in inputs),
+        *(bounds.cu_seqlens, key_bounds.cu_seqlens, bounds.longest, key_bounds.longest),
+        *(options.dropout, options.causal, False),
+        scale=options.scale,
+        window_size_left=reach,
+        window_size_right=0 if options.window and options.causal else reach,
+    )[0].unsqueeze(0)
+
+
+def efficient_attention(
+    inputs: Sequence[torch.Tensor],
+    bounds: SequenceBounds,
+    key_bounds: SequenceBounds,
+    options: AttentionOptions,
+) -> torch.Tensor:
+    """The memory-efficient kernel, for older cards and fp32. Its backward pass knows no window."""
+    _require_no_window(bounds, options)
+    query, key, value = _with_key_for_each_head(inputs)
+    # torch.compile cannot trace this kernel's backward pass with a scale of its own.
+    if options.scale and not math.isclose(factor := options.scale * query.shape[3] ** 0.5, 1):
+        query = query * factor
+    return kernels.efficient_attention_forward(
+        *(query, key, value, None),
+        *(bounds.cu_seqlens, key_bounds.cu_seqlens),
+        # A bucket has the run's longest length, and the backward pass refuses one above the row's tokens.
+        *(min(bounds.longest, query.shape[1]), min(key_bounds.longest, key.shape[1])),
+        *(options.dropout, _CAUSAL_FROM_TOP_LEFT if options.causal else _NO_MASK, torch.is_grad_enabled()),
+    )[0]
+
+
+def attend_in_grid(
+    inputs: Sequence[torch.Tensor],
+    bounds: SequenceBounds,
+    key_bounds: SequenceBounds,
+    bias: torch.Tensor | None,
+    options: AttentionOptions,
+) -> torch.Tensor:
+    """The memory-efficient kernel with a mask, for what it cannot do with bounds.
+
+    With bounds it takes no bias, and its backward pass draws other dropout masks than its forward pass
+    (pytorch#115590). Where the bounds come with a grid, `bias` already includes that grid's mask.
+    """
+    _require_no_window(bounds, options)
+    query, key, value = _with_key_for_each_head(inputs)
+    queries, keys = bounds.grid, key_bounds.grid
+    if queries is None or keys is None:  # the model's hooks did not foresee this call
+        keys, queries = (each.grid for each in with_grids([key_bounds, bounds]))
+        assert queries is not None
+        assert keys is not None
+        keys = keys.seen_by(queries, query.dtype)
+        if bias is not None:
+            assert keys.mask is not None
+            owners = queries.owners
+            places = (owners[:, :, None] == owners[:, None]).tril(-1).sum(2).clamp(max=bias.shape[2] - 1)
+            bias = (bias[0][:, places[:, :, None], places[:, None]].transpose(0, 1) + keys.mask).contiguous()
+    mask = keys.mask if bias is None else bias
+    assert mask is not None
+    states = kernels.masked_efficient_attention(
+        *(queries.spread(query), keys.spread(key), keys.spread(value)),
+        mask.to(query.dtype).expand(-1, query.shape[2], -1, -1),
+        *(torch.is_grad_enabled(), options.dropout, options.causal and bias is None),
+        scale=options.scale,
+    )[0]
+    return queries.collect(states)
+
+
+def _require_no_window(bounds: SequenceBounds, options: AttentionOptions) -> None:
+    if options.window and options.window < bounds.longest:
+        raise ValueError(f"a window of {options.window} tokens needs flash attention")
+
+
+def _with_key_for_each_head(inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    query, *keys_and_values = inputs
+    if (groups := query.shape[2] // inputs[1].shape[2]) == 1:
+        return inputs
+    return query, *(
+        each.unsqueeze(3).expand(-1, -1, -1, groups, -1).flatten(2, 3) for each in keys_and_values
+    )

@@ -14,12 +14,10 @@ from abreast.tasks.base import Task
 from abreast.tasks.causal_lm import CausalLM
 from abreast.tasks.classification import Classification
 from abreast.tasks.data_shapes import refuse_missing_task, refuse_speech_model, task_of_data
-from abreast.tasks.dpo import DPO
 from abreast.tasks.embedding import Embedding
-from abreast.tasks.masked_lm import MaskedLM
+from abreast.tasks.masked_lm import MaskedLM, PermutationLM
 from abreast.tasks.multi_label_classification import PROBLEM_TYPE, MultiLabelClassification
-from abreast.tasks.permutation_lm import PermutationLM
-from abreast.tasks.reward import Reward
+from abreast.tasks.preference import DPO, Reward
 from abreast.tasks.seq2seq import Seq2Seq
 from abreast.tasks.text import rows
 from abreast.tasks.text.label_columns import label_column

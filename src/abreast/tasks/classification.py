@@ -14,12 +14,11 @@ from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.base import Evaluation, Evaluator, predicted_in_parts
 from abreast.tasks.examples import Example, Examples
 from abreast.tasks.text import rows
-from abreast.tasks.text.label_columns import label_column
+from abreast.tasks.text.label_columns import label_column, text_columns
 from abreast.tasks.text.labels import BINARY_PROBLEM, LabelReader, Labels, gives_probability
 from abreast.tasks.text.metrics import class_scores, regression_scores
 from abreast.tasks.text.multi_label import refuse_indicator_columns
 from abreast.tasks.text.rows import EncodingLog, Fields
-from abreast.tasks.text.text_pairs import text_columns
 from abreast.tasks.text.token_ids import holds_ids, id_rows
 from abreast.tasks.text_objective import COMMON_FAST_PATHS, TextObjective
 from abreast.tasks.text_task import TextTask

@@ -13,7 +13,7 @@ from abreast.data.table import normalize_name, quote_list
 from abreast.errors import UsageError
 from abreast.options import Settings
 from abreast.tasks.text import rows
-from abreast.tasks.text.label_lists import list_in
+from abreast.tasks.text.label_values import list_in
 from abreast.tasks.text.preferences import pair_columns
 from abreast.tasks.text.row_sample import RowSample, texts_in
 from abreast.tasks.text.tagged_words import TAG_COLUMN, WORD_COLUMNS, WRITE_AS_WORDS, items_in

@@ -23,9 +23,8 @@ from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.base import Evaluation, Evaluator
 from abreast.tasks.examples import Example, Examples
 from abreast.tasks.text import rows
-from abreast.tasks.text.own_positives import ALSO_OWN, OwnPositives, key_of
+from abreast.tasks.text.own_positives import ALSO_OWN, OwnPositives, is_related, key_of, pair_label_column
 from abreast.tasks.text.packing import joined
-from abreast.tasks.text.pair_labels import is_related, pair_label_column
 from abreast.tasks.text.rows import EncodingLog, Fields
 from abreast.tasks.text_task import TextTask
 

@@ -15,12 +15,11 @@ from abreast.tasks.base import Task
 from abreast.tasks.classification import Classification
 from abreast.tasks.multi_label_classification import MultiLabelClassification
 from abreast.tasks.text import rows
-from abreast.tasks.text.column_tracking import TrackedTable
-from abreast.tasks.text.label_columns import IndicatorTable, label_column, with_label_lists
-from abreast.tasks.text.row_checks import RowCheck
+from abreast.tasks.text.label_columns import IndicatorTable, label_column, text_columns, with_label_lists
+from abreast.tasks.text.label_values import TableView
+from abreast.tasks.text.row_checks import RowCheck, TrackedTable
 from abreast.tasks.text.row_sample import RowSample
 from abreast.tasks.text.rows import EncodingLog, Fields
-from abreast.tasks.text.text_pairs import text_columns
 from abreast.tasks.text.token_ids import TARGET_MASKS, holds_ids
 from abreast.tasks.unread_columns import check_classifier_columns, check_language_model_columns, is_metadata
 from abreast.tasks.user_task import is_built_in
@@ -209,13 +208,12 @@ def _classifier_table(task: Task, table: Table, log: EncodingLog) -> Table:
     return ConcatTable(table.name, renamed, ())
 
 
-class _RenamedTable(Table):
+class _RenamedTable(TableView):
     """Some columns of a table, under other names."""
 
     def __init__(self, table: Table, old_names: dict[str, str]) -> None:
-        super().__init__(table.name)
-        self._table, self._old_names = table, old_names
-        self.columns = list(old_names)
+        super().__init__(table, list(old_names))
+        self._old_names = old_names
 
     def __iter__(self) -> Iterator[Row]:
         for row in self._table:
@@ -223,9 +221,6 @@ class _RenamedTable(Table):
 
     def class_names(self, column: str) -> list[str] | None:
         return self._table.class_names(self._old_names.get(column, column))
-
-    def fingerprint(self) -> str:
-        return self._table.fingerprint()
 
 
 def _refuse_numbers_beside_names(shapes: list[Table], labels: list[str | None]) -> None:

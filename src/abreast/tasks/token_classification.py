@@ -18,10 +18,10 @@ from abreast.fast_paths.batch_layout import Batch
 from abreast.tasks.base import Evaluation, Evaluator, predicted_in_parts
 from abreast.tasks.examples import Example, Examples
 from abreast.tasks.text import rows
-from abreast.tasks.text.label_lists import DistinctLabels
+from abreast.tasks.text.label_values import DistinctLabels
 from abreast.tasks.text.labels import LabelReader, Labels
+from abreast.tasks.text.metrics import TagTally, span_scheme, tags_outside_scheme
 from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields
-from abreast.tasks.text.tag_metrics import TagTally, span_scheme, tags_outside_scheme
 from abreast.tasks.text.tagged_words import items_of, tag_column, word_column, words_of
 from abreast.tasks.text.token_ids import holds_ids, id_rows
 from abreast.tasks.text_task import TokenTask

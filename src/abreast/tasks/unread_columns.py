@@ -11,9 +11,9 @@ from abreast.errors import UsageError
 from abreast.options import Settings
 from abreast.tasks.text import rows
 from abreast.tasks.text.chat.conversation import holds_messages, is_message_list
+from abreast.tasks.text.label_columns import QUESTION_PAIRS
 from abreast.tasks.text.multi_label import ROW_NUMBER_COLUMN, refuse_indicator_columns
 from abreast.tasks.text.row_sample import RowSample, texts_in
-from abreast.tasks.text.text_pairs import QUESTION_PAIRS
 
 _INPUTS = {
     *rows.CONTEXT_COLUMNS,

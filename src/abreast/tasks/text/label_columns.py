@@ -1,4 +1,4 @@
-"""Shows a table that has a column of 0 and 1 for each class as one with a column of lists."""
+"""Finds a classifier's columns: one or two of text, and one of labels or a 0 and 1 for each class."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,10 +7,21 @@ from abreast.data.table import normalize_name, quote_list
 from abreast.errors import UsageError
 from abreast.options import Settings
 from abreast.tasks.text import rows
-from abreast.tasks.text.label_lists import is_blank
+from abreast.tasks.text.label_values import TableView, is_blank
 from abreast.tasks.text.multi_label import ROW_NUMBER_COLUMN, indicator_columns, indicator_value
 
 _LABELS = "labels"
+QUESTION_PAIRS = (
+    *(("question", "answer"), ("question", "response"), ("prompt", "response"), ("prompt", "completion")),
+    *(("instruction", "response"), ("instruction", "output")),
+)
+_PAIRS = (
+    *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"), ("text1", "text2")),
+    *(("text", "text_pair"), ("question", "sentence"), ("text_a", "text_b"), ("text_1", "text_2")),
+    *(("sentence_a", "sentence_b"), ("sentence_1", "sentence_2"), ("claim", "evidence")),
+    *(("question", "passage"), ("question", "context"), ("query", "passage"), ("query", "document")),
+    *QUESTION_PAIRS,
+)
 
 
 def label_column(table: Table, settings: Settings) -> str | None:
@@ -35,15 +46,14 @@ def with_label_lists(table: Table, settings: Settings, classes: Sequence[str] | 
     return IndicatorTable(table, columns) if columns else table
 
 
-class IndicatorTable(Table):
+class IndicatorTable(TableView):
     """Its `labels` are the numbers of the `indicators` that are 1."""
 
     def __init__(self, table: Table, indicators: list[str]) -> None:
-        super().__init__(table.name)
-        self._table, self.indicators = table, indicators
         # Without its ids too, the text is often the only column left, whatever its name.
         others = [name for name in table.columns if not ROW_NUMBER_COLUMN.fullmatch(normalize_name(name))]
-        self.columns = [*(name for name in others if name not in indicators), _LABELS]
+        super().__init__(table, [*(name for name in others if name not in indicators), _LABELS])
+        self.indicators = indicators
 
     def __iter__(self) -> Iterator[Row]:
         for row in self._table:
@@ -66,8 +76,20 @@ class IndicatorTable(Table):
     def class_names(self, column: str) -> list[str] | None:
         return self.indicators if column == _LABELS else None
 
-    def note(self, notice: str) -> None:
-        self._table.note(notice)
 
-    def fingerprint(self) -> str:
-        return self._table.fingerprint()
+def text_columns(table: Table, settings: Settings, label: str | None) -> list[str]:
+    """Return the columns that were named, else a pair with usual names, else the one column of text."""
+    if settings.text_column is None and settings.text_pair_column is None:
+        usual = rows.named_column(table, *(name for name in rows.TEXT_COLUMNS if name != _name(label)))
+        for names in _PAIRS:
+            if usual is None or _name(usual) in names:
+                pair = [column for name in names if (column := rows.named_column(table, name))]
+                if len(pair) == 2 and label not in pair:
+                    return pair
+    first = rows.text_column(table, settings, besides=label)
+    second = rows.optional_column(table, settings, "text_pair_column", [])
+    return [first] if second is None else [first, second]
+
+
+def _name(column: str | None) -> str:
+    return normalize_name(column or "")

@@ -7,8 +7,15 @@ from typing import Any
 
 from abreast.data import Row, Table
 from abreast.errors import UsageError
-from abreast.tasks.text.label_lists import DistinctLabels, is_blank, list_in, single_values
-from abreast.tasks.text.label_values import is_spreadsheet_error, label_of, normalize_label
+from abreast.tasks.text.label_values import (
+    DistinctLabels,
+    is_blank,
+    is_spreadsheet_error,
+    label_of,
+    list_in,
+    normalize_label,
+    single_values,
+)
 from abreast.tasks.text.labels import LabelReader, Labels
 from abreast.tasks.text.multi_label import (
     LIST_DELIMITERS,

@@ -1,13 +1,14 @@
-"""Reads one label: as text, as a number, or as a mark for a missing value."""
+"""Reads a cell of labels: as text, as a number, as a mark for a missing value, or as a list of those."""
 
 import math
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import Any
 
-from abreast.data import Row
+from abreast.data import Row, Table
 from abreast.data.printed import unpacked
 from abreast.errors import UsageError
 
@@ -22,6 +23,7 @@ _MISSING_WORDS = {
     *("undefined", "-", "--", "---", "\N{EN DASH}", "\N{EM DASH}", "?", "."),
 }
 _SPACING = re.compile(r"(?<=[^\W\d])[-_]+(?=[^\W\d])|(?<!\d)\s+|\s+(?!\d)|[\u200b\ufeff]")
+_TUPLE_OF_TEXTS = re.compile(r"\(\s*['\"].*\)", re.DOTALL)
 
 
 @dataclass
@@ -128,3 +130,59 @@ class NumberReader:
                 "Write every number with a decimal point, and with no separator for thousands."
             )
         return number
+
+
+def list_in(value: Any) -> list[Any] | None:
+    """Return the list that a cell holds, as such or as JSON, Python or NumPy print it. Else return None."""
+    if isinstance(value, str):
+        text = value.strip()
+        if text.startswith("{") and not text[1:].lstrip().startswith(("'", '"')):
+            return None
+        value = unpacked(f"[{text[1:-1]}]" if _TUPLE_OF_TEXTS.fullmatch(text) else text)
+    return list(value) if isinstance(value, list | tuple) else None
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def single_values(row: Row, column: str, items: list[Any], fix: str) -> list[Any]:
+    """Return the items of a cell, and refuse any that is itself a list or an object."""
+    if any(isinstance(item, list | dict) for item in items):
+        raise UsageError(f"{row.where}: {column} holds lists or objects, not names or numbers. {fix}")
+    return items
+
+
+class TableView(Table):
+    """Shows a table's rows in another form."""
+
+    def __init__(self, table: Table, columns: list[str]) -> None:
+        super().__init__(table.name)
+        self._table, self.columns = table, columns
+
+    def note(self, notice: str) -> None:
+        self._table.note(notice)
+
+    def fingerprint(self) -> str:
+        return self._table.fingerprint()
+
+
+class DistinctLabels(TableView):
+    """Each label of a column of lists in a row of its own, so that `Labels.find` can order them."""
+
+    def __init__(self, table: Table, column: str, labels_of: Callable[[Row], list[Any] | None]) -> None:
+        super().__init__(table, [column])
+        self._labels_of = labels_of
+
+    def __iter__(self) -> Iterator[Row]:
+        seen = set()
+        for row in self._table:
+            for label in self._labels_of(row) or ():
+                if label not in seen:
+                    seen.add(label)
+                    yield Row({self.columns[0]: label}, row.where)
+
+    def class_names(self, column: str) -> list[str] | None:
+        return self._table.class_names(column)

@@ -13,7 +13,6 @@ from abreast.data.table import normalize_name
 from abreast.errors import UsageError
 from abreast.fast_paths.batch_layout import IGNORED as IGNORED
 from abreast.options import Settings
-from abreast.tasks.text.cuts import Cuts
 from abreast.tasks.text.long_texts import shortened_together
 from abreast.tasks.text.row_sample import RowSample
 from abreast.tasks.text.vocabulary import Vocabulary
@@ -21,7 +20,6 @@ from abreast.tasks.text.vocabulary import Vocabulary
 Fields = dict[str, Any]
 """An example, as lists of numbers."""
 Split = Literal["train", "validation", "test"]
-
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 TEXT_COLUMNS = (
     *("prompt", "text", "document", "article", "source", "dialogue", "sentence", "sentence1", "premise"),
@@ -34,13 +32,58 @@ LABEL_COLUMNS = ("label", "labels", "category", "class", "intent", "sentiment", 
 CONTEXT_COLUMNS = ("context", "passage", "paragraph", "story")
 CLASS_COLUMNS = (*LABEL_COLUMNS, "target")
 USUAL_COLUMNS = (*CHAT_COLUMNS, *TEXT_COLUMNS, *TARGET_COLUMNS, *LABEL_COLUMNS, "input_ids", "translation")
-
 _REST_OF_PROMPT = {
     "question": CONTEXT_COLUMNS,
     "prompt": ("context",),
     **dict.fromkeys(("document", "article"), ("question",)),
 }
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1000, 1_000_000
+
+
+@dataclass
+class Cuts:
+    """Counts the targets that `max_length` and `max_target_length` take from a split."""
+
+    rows: int = 0
+    emptied_rows: int = 0
+    """Those that had something to learn from before they were cut, and have nothing after."""
+    targets: int = 0
+    lost_targets: int = 0
+    """A lower bound, since a very long text is not tokenized to its end."""
+    longest_answer: int = 0
+    option: str = "max_length"
+    limit: int = 0
+
+    def add(self, targets: int, kept: int, limit: int, option: str = "max_length") -> bool:
+        """Count a row of which `kept` targets are within the limit. Return whether it has lost them all."""
+        is_emptied = targets > 0 and not kept
+        self.rows += 1
+        self.emptied_rows += is_emptied
+        self.targets += targets
+        self.lost_targets += targets - kept
+        if kept < targets:
+            self.option, self.limit = option, limit
+        return is_emptied
+
+    def add_answer(self, tokens: int) -> None:
+        self.longest_answer = max(self.longest_answer, tokens)
+
+    def require_most_kept(self, name: str, settings: Settings) -> None:
+        """Refuse to lose most rows. Most targets may be lost only to a limit that the user gave."""
+        given = getattr(settings, self.option)
+        cause = f"{self.option} {self.limit}" + ("" if given == self.limit else ", the model's limit,")
+        if 2 * self.emptied_rows > self.rows and not settings.keep_rows_without_targets:
+            room = f"raise {self.option}" if given == self.limit else "use a model with more positions"
+            raise UsageError(
+                f"{cause} leaves {self.emptied_rows:,} of the {self.rows:,} rows of {name} no targets to "
+                f"learn from. Shorten their prompts, or {room}."
+            )
+        if 2 * self.lost_targets > self.targets and given is None:
+            raise UsageError(
+                f"{cause} would cut off most targets of {name}. Split the long rows (--line_by_line false "
+                "cuts plain text into blocks), or use a model with more positions. To train on their starts "
+                f"alone, give --{self.option} {self.limit}."
+            )
 
 
 @dataclass

@@ -9,7 +9,7 @@ from abreast.data.table import normalize_name, quote_list
 from abreast.errors import UsageError
 from abreast.options import Settings
 from abreast.tasks.text import rows
-from abreast.tasks.text.label_lists import is_blank, list_in, single_values
+from abreast.tasks.text.label_values import is_blank, list_in, single_values
 
 WORD_COLUMNS = ("tokens", "words")
 TAG_COLUMNS = ("ner_tags", "tags", "labels")
