@@ -76,6 +76,7 @@ def trace(setup: Setup, paths: FastPaths, example: Example) -> Timeline:
 
     Under context parallelism, `example` stands for the first rank's share of one.
     """
+    assert setup.task is not None
     model, kind, sharded = setup.model, setup.kind, setup.layout.strategy == "fsdp"
     chunked_loss = _WatchedChunkedLoss()
     paths = paths.using(chunked_loss) if ChunkedLoss in paths else paths
@@ -89,7 +90,7 @@ def trace(setup: Setup, paths: FastPaths, example: Example) -> Timeline:
     recorder = AllocationRecorder(lambda tensor: (bool(chunked_loss.running), tensor.shape))
     with ExitStack() as stack:
         if kind.is_gpu:  # first, so that it gets only the calls that a fast path's own mode passes on
-            deterministic = task.settings.full_determinism
+            deterministic = task.fast_path_options.full_determinism
             stack.enter_context(GpuKernelMode(kind, marked.sequence_mark, deterministic=deterministic))
         stack.enter_context(paths.applied(model.train(), accumulator))
         stack.enter_context(fake_mode)

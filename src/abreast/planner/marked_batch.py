@@ -42,6 +42,7 @@ class MarkedBatch:
 
     @classmethod
     def of(cls, setup: Setup, paths: FastPaths, example: Example) -> "MarkedBatch":
+        assert setup.task is not None
         task, sharing = setup.task.using(paths), setup.layout.context_parallel
         size, unpadded = task.size(example), paths.get(Unpadded) if setup.kind.is_gpu else None
         numbers = {*size[:3], *(n for weight in setup.model.parameters() for n in weight.shape)}
