@@ -28,8 +28,8 @@ from abreast.run.objects import NO_OBJECTS, UserObjects, stored_objects
 from abreast.run.request import resolve_given, resolve_request
 from abreast.run.resume import PreviousRun
 from abreast.run.source import EXPORTED_RECORD, find_source
-from abreast.tasks.dpo import DPO
 from abreast.tasks.examples import Examples
+from abreast.tasks.preference import DPO
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TEXTS = [{"text": text} for text in tiny.sentences(6)]

@@ -76,6 +76,7 @@ def trace(setup: Setup, paths: FastPaths, example: Example) -> Timeline:
 
     Under context parallelism, `example` stands for the first rank's share of one.
     """
+    assert setup.task is not None
     model, kind, sharded = setup.model, setup.kind, setup.layout.strategy == "fsdp"
     chunked_loss = _WatchedChunkedLoss()
     paths = paths.using(chunked_loss) if ChunkedLoss in paths else paths
@@ -166,8 +167,8 @@ class _WatchedChunkedLoss(ChunkedLoss):
 
     running: list[bool] = field(default_factory=list)
 
-    def of_states(self, *arguments: Any, **options: Any) -> torch.Tensor:
+    def over_chunks(self, *arguments: Any, **options: Any) -> torch.Tensor:
         self.running.append(True)
-        loss = super().of_states(*arguments, **options)
+        loss = super().over_chunks(*arguments, **options)
         self.running.clear()
         return loss
