@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.running import attempt_for, job_for, on_ranks
 
 from abreast.training.hook import Hook
-from abreast.training.loop import Loop
+from abreast.training.worker import TrainingRun
 
 MODEL, SAVE_STEPS, SAVES, ROUNDS = "distilbert/distilgpt2", 3, 2, 2
 STEPS = SAVE_STEPS * (SAVES + 1)
@@ -40,7 +40,7 @@ def with_abreast(attempt) -> tuple[list[float], list[float]]:
         def after_step(self, result):
             pauses.append(time.perf_counter() - ends[-1])
 
-    loop = Loop(attempt, lambda event: None)
+    loop = TrainingRun(attempt, lambda event: None)
     loop.hooks = [StepEnded(loop), *loop.hooks, HooksEnded(loop)]
     loop.run()
     return ends, pauses[SAVE_STEPS - 1 :: SAVE_STEPS][:SAVES]

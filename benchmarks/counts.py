@@ -23,7 +23,7 @@ from abreast.options import resolve
 from abreast.planner.hardware import find_hardware
 from abreast.run.prepare import prepare_job
 from abreast.training.job import Attempt
-from abreast.training.loop import Loop
+from abreast.training.worker import TrainingRun
 from benchmarks.gpu_benchmark import with_abreast, with_trainer
 from benchmarks.gpu_benchmark.rows import epoch_rows
 from benchmarks.gpu_benchmark.workloads import LEARNING_RATE, LORA_ALPHA, WORKLOADS, Workload
@@ -103,7 +103,7 @@ def attempt_for(workload: Workload, mechanics: dict, folder: Path) -> Attempt:
 
 
 def train_ours(attempt: Attempt, counter: StepCounter) -> None:
-    loop = Loop(attempt, lambda _: None)
+    loop = TrainingRun(attempt, lambda _: None)
     paths = loop.engine.runner.mechanics.fast_paths
     assert not paths.notices, paths.notices
     loop.hooks.append(with_abreast._ClockHook(loop, counter))

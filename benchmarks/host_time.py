@@ -25,7 +25,7 @@ from abreast.options import resolve
 from abreast.planner.hardware import find_hardware
 from abreast.run.prepare import prepare_job
 from abreast.training.job import Attempt
-from abreast.training.loop import Loop
+from abreast.training.worker import TrainingRun
 
 IDS = list(range(10, 18))
 _SHARED = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 1}
@@ -88,7 +88,7 @@ def abreast_steps(options, compiles, given):
     job = prepare_job(settings, find_hardware(settings))
     attempt = Attempt(job, job.plan.layout, {}, CheckpointStore(settings.output_dir), None)
     with mock.patch.object(PerExampleDropout, "unsupported_reason", return_value="a GPU draws torch's masks"):
-        loop = Loop(attempt, lambda _: None)
+        loop = TrainingRun(attempt, lambda _: None)
     paths = loop.engine.fast_paths
     assert paths["unpadded"] is True, paths
     assert (paths["compiled"] is True) == compiles, paths

@@ -24,7 +24,7 @@ from abreast.options import resolve
 from abreast.planner.hardware import find_hardware
 from abreast.run.prepare import prepare_job
 from abreast.training.job import Attempt
-from abreast.training.loop import Loop
+from abreast.training.worker import TrainingRun
 
 LEVERS = ("in_place_gradients", "unpadded", "skip_unread_tokens", "fused_norms", "per_example_dropout")
 
@@ -44,7 +44,7 @@ def main() -> None:
         alone = {"devices": 1, "batch_size": workload.batch_size // 2, "output_dir": scratch}
         settings, _ = resolve(workload.options(str(rows)) | alone)
         job = prepare_job(settings, find_hardware(settings))
-        loop = Loop(
+        loop = TrainingRun(
             Attempt(job, job.plan.layout, {}, CheckpointStore(Path(scratch)), None), lambda event: None
         )
         first, *steps = loop.engine.steps(loop.examples["train"], 0)

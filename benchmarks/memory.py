@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.running import attempt_for, job_for, on_ranks
 
-from abreast.training.loop import train_on_this_rank
+from abreast.training.worker import train_on_this_rank
 
 VOCABULARY, TOKENS, TARGET_TOKENS = 16_000, 192, 48
 WIDTHS = {"hidden_size": 512, "num_hidden_layers": 6, "num_attention_heads": 8, "intermediate_size": 1536}

@@ -39,7 +39,7 @@ def with_abreast(pairs: list[dict], folder: Path, precision: str) -> float:
     from abreast.planner.hardware import find_hardware
     from abreast.run.prepare import prepare_job
     from abreast.training.job import Attempt
-    from abreast.training.loop import Loop
+    from abreast.training.worker import TrainingRun
 
     options = {
         "model": MODEL,
@@ -51,7 +51,7 @@ def with_abreast(pairs: list[dict], folder: Path, precision: str) -> float:
     settings, _ = resolve(options | {"output_dir": folder, "precision": precision, "num_train_epochs": 1})
     job = prepare_job(settings, find_hardware(settings))
     assert len(job.stores["train"]) == len(pairs), "both must train on every pair"
-    loop = Loop(Attempt(job, job.plan.layout, {}, CheckpointStore(folder), None), lambda event: None)
+    loop = TrainingRun(Attempt(job, job.plan.layout, {}, CheckpointStore(folder), None), lambda event: None)
     started = time.perf_counter()
     loop.annotate_examples()
     for step in loop.engine.steps(loop.examples["train"]):

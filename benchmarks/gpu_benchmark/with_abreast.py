@@ -12,20 +12,20 @@ from abreast.planner.hardware import find_hardware
 from abreast.run.prepare import prepare_job
 from abreast.training.hook import Hook
 from abreast.training.job import Attempt, Job
-from abreast.training.loop import Loop
+from abreast.training.worker import TrainingRun
 from benchmarks.gpu_benchmark.clock import RoundClock
 from benchmarks.gpu_benchmark.rows import epoch_rows
 from benchmarks.gpu_benchmark.workloads import LEARNING_RATE, LORA_ALPHA, Workload
 
 
-class _LoopWithWeightsOnDevice(Loop):
+class _LoopWithWeightsOnDevice(TrainingRun):
     def _build_model(self):
         with self.ranks.device:  # a CPU takes minutes to draw 8B weights
             return super()._build_model()
 
 
 class _ClockHook(Hook):
-    def __init__(self, loop: Loop, clock: RoundClock) -> None:
+    def __init__(self, loop: TrainingRun, clock: RoundClock) -> None:
         super().__init__(loop)
         self._clock = clock
 

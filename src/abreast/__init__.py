@@ -11,9 +11,9 @@ from abreast.errors import AbreastError, JobError, UsageError
 if TYPE_CHECKING:
     from abreast.engine.engine import Engine
     from abreast.tasks.base import Task
-    from abreast.trainer.arguments import Seq2SeqTrainingArguments, TrainingArguments
-    from abreast.trainer.seq2seq import Seq2SeqTrainer
-    from abreast.trainer.trainer import Trainer
+    from abreast.frontends.arguments import Seq2SeqTrainingArguments, TrainingArguments
+    from abreast.frontends.trainer import Seq2SeqTrainer
+    from abreast.frontends.trainer import Trainer
     from abreast.training.inference import Inferred
 
 __all__ = [
@@ -38,10 +38,10 @@ __all__ = [
 _MODULES = {
     "Engine": "engine.engine",
     "Task": "tasks.base",
-    "Trainer": "trainer.trainer",
-    "Seq2SeqTrainer": "trainer.seq2seq",
-    "TrainingArguments": "trainer.arguments",
-    "Seq2SeqTrainingArguments": "trainer.arguments",
+    "Trainer": "frontends.trainer",
+    "Seq2SeqTrainer": "frontends.trainer",
+    "TrainingArguments": "frontends.arguments",
+    "Seq2SeqTrainingArguments": "frontends.arguments",
 }
 _T = TypeVar("_T")
 

@@ -10,7 +10,7 @@ from support.running import attempt_for, job_for
 from torch import nn
 
 import abreast
-from abreast.training.loop import Loop
+from abreast.training.worker import TrainingRun
 
 
 def engine_with_head(model, head, precision):
@@ -66,7 +66,7 @@ def test_cuda_graphs_follow_a_layer_that_is_frozen_and_thawed(tmp_path):
             "learning_rate": 0.1,
         }
         job = job_for(**options, **files, cuda_graphs=graphs, output_dir=tmp_path / str(graphs))
-        loop, weights = Loop(attempt_for(job), lambda _: None), []
+        loop, weights = TrainingRun(attempt_for(job), lambda _: None), []
         for epoch in range(3):
             loop.model.model.layers[0].requires_grad_(epoch != 1)
             loop.model.zero_grad()

@@ -11,7 +11,7 @@ from support.running import attempt_for, job_for
 from abreast.fast_paths import cuda_graphs
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.planner import memory
-from abreast.training.loop import train_on_this_rank
+from abreast.training.worker import train_on_this_rank
 
 pytestmark = pytest.mark.simulated  # on a real card, cuBLAS's workspaces would outweigh these models
 

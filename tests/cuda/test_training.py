@@ -11,7 +11,7 @@ from support import reference, tiny
 from support.running import Outcome, attempt_for, job_for, treat_tiny_models_as_large
 
 from abreast.launcher import Launch, run_workers
-from abreast.training.loop import train_on_this_rank
+from abreast.training.worker import train_on_this_rank
 
 pytestmark = pytest.mark.slow
 

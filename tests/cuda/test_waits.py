@@ -15,7 +15,7 @@ from abreast.cluster.ranks import join_ranks
 from abreast.engine.gradient_cache import GradientCache
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.run.objects import UserObjects
-from abreast.training.loop import Loop
+from abreast.training.worker import TrainingRun
 
 ROWS = 8
 _TEXTS = list(zip(*(tiny.sentences(ROWS, seed, 7) for seed in range(3)), strict=True))
@@ -71,7 +71,7 @@ def loop_after_a_step(name, folder):
     model = tiny.save_model(folder / "model", model_type, head, **config)
     file = tiny.write_jsonl(folder / "train.jsonl", rows)
     job = job_for(**options, model=model, train_file=file, batch_size=ROWS, output_dir=folder / "run")
-    loop = Loop(attempt_for(job), lambda _: None)
+    loop = TrainingRun(attempt_for(job), lambda _: None)
     loop.annotate_examples()
     take_step(loop, 0)
     return loop

@@ -20,7 +20,7 @@ from types import ModuleType
 import forking
 
 PRELOADED = [
-    "abreast.training.loop",
+    "abreast.training.worker",
     "abreast.run.train",
     "datasets",
     "peft",

@@ -6,8 +6,8 @@ import pytest
 import transformers
 
 import abreast
-from abreast.trainer import settings
-from abreast.trainer.settings import READ, has_verdict, settings_of
+from abreast.frontends import settings
+from abreast.frontends.settings import READ, has_verdict, settings_of
 
 FIELDS = {
     field.name: field

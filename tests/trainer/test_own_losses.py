@@ -6,9 +6,9 @@ import transformers
 from support import tiny
 from torch.nn.functional import cross_entropy
 
-from abreast.trainer.model_config import take_special_tokens, using_cache
-from abreast.trainer.reading import BatchReader
-from abreast.trainer.splittable import LossProbe, count_next_tokens, find_counter
+from abreast.frontends.model_config import take_special_tokens, using_cache
+from abreast.frontends.reading import BatchReader
+from abreast.frontends.splittable import LossProbe, count_next_tokens, find_counter
 
 RARE = 40
 ROWS = [{"input_ids": list(range(5, 8 + size)), "labels": list(range(5, 8 + size))} for size in range(4)]

@@ -12,7 +12,7 @@ from support.kernels import tf32_restored
 
 import abreast
 from abreast.cluster.devices import configure_kernels
-from abreast.trainer.engine_setup import default_optimizer
+from abreast.frontends.engine_setup import default_optimizer
 
 EARLIER_SWITCHES = {
     "none": (lambda: None, False),

@@ -33,7 +33,7 @@ def train(layers: list[dict[str, Any]]) -> None:
             from abreast.launcher.workers.standby import standing_by
 
             adapters = ["peft", "bitsandbytes"] if settings.lora_r else []  # peft imports the other later
-            stack.enter_context(standing_by(settings, ["abreast.training.loop", *adapters]))
+            stack.enter_context(standing_by(settings, ["abreast.training.worker", *adapters]))
             from abreast.run import run_training
 
         run_training(settings, notices)

@@ -12,7 +12,7 @@ from abreast.run.reporters import Reporters
 from abreast.run.resume import newest_on_any_node
 from abreast.run.room import count_ranks
 from abreast.training.job import Attempt
-from abreast.training.loop import train_on_this_rank
+from abreast.training.worker import train_on_this_rank
 from abreast.training.run_folder import RunFolder
 
 

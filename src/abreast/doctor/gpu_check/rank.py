@@ -18,7 +18,7 @@ from abreast.planner.hardware import find_hardware
 from abreast.run.identity import run_record
 from abreast.run.prepare import prepare_job
 from abreast.training.job import Attempt
-from abreast.training.loop import Loop
+from abreast.training.worker import TrainingRun
 from abreast.training.run_folder import RunFolder
 
 
@@ -56,9 +56,9 @@ class PreparedRun:
         self.plan: dict[str, Any] = job.plan_as_json()
         """As `abreast.plan` returns it."""
 
-    def loop(self) -> Loop:
+    def loop(self) -> TrainingRun:
         """Build the model, try the fast paths and build the engine."""
-        return Loop(self._attempt, _log_notice)
+        return TrainingRun(self._attempt, _log_notice)
 
     def train(self) -> dict[str, Any]:
         """Return the summary."""

@@ -12,8 +12,8 @@ from abreast.doctor.gpu_check.gradients import load_model, saved_model
 from abreast.doctor.gpu_check.rank import Rank, summary_of
 from abreast.doctor.gpu_check.workloads import uneven_rows
 from abreast.errors import UsageError
-from abreast.trainer.arguments import TrainingArguments
-from abreast.trainer.trainer import Trainer
+from abreast.frontends.arguments import TrainingArguments
+from abreast.frontends.trainer import Trainer
 
 LIMIT = 2 * torch.finfo(torch.bfloat16).eps
 _EXAMPLES = 8

@@ -9,8 +9,8 @@ from torch import nn
 from abreast.cluster.devices import release_memory, room_for
 from abreast.compat.transformers import turn_off_hub_kernels
 from abreast.models.float16 import to_widen
-from abreast.trainer.placement import Placement
-from abreast.trainer.settings import settings_of
+from abreast.frontends.placement import Placement
+from abreast.frontends.settings import settings_of
 
 
 def place_model(model: Any, args: Any) -> None:

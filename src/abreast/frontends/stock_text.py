@@ -21,7 +21,7 @@ from abreast.tasks.masked_lm import MaskedLMObjective
 from abreast.tasks.seq2seq import Seq2SeqObjective
 from abreast.tasks.text.rows import IGNORED
 from abreast.tasks.text_objective import LossOptions, TextObjective
-from abreast.trainer.reading import BatchReader, Key, host_generators_kept
+from abreast.frontends.reading import BatchReader, Key, host_generators_kept
 
 _STOCK_COLLATORS = (
     transformers.DataCollatorWithPadding,

@@ -10,8 +10,8 @@ from transformers import GenerationConfig
 from transformers.trainer_utils import PredictionOutput
 
 from abreast.errors import UsageError
-from abreast.trainer.arguments import Seq2SeqTrainingArguments
-from abreast.trainer.trainer import Trainer
+from abreast.frontends.arguments import Seq2SeqTrainingArguments
+from abreast.frontends.trainer import Trainer
 
 _USUAL_MAX_LENGTH = 20
 """What `generate` takes where nothing else is said."""

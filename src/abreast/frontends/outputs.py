@@ -22,7 +22,7 @@ from abreast.ownership.names import CARD
 from abreast.reporting.hub.model_files import folder_files, superseded_by
 from abreast.reporting.hub.repository import RETRY_SECONDS, Repository
 from abreast.scripts.supervise import tell
-from abreast.trainer.placement import Placement
+from abreast.frontends.placement import Placement
 
 if TYPE_CHECKING:
     from transformers.trainer_callback import TrainerState

@@ -15,7 +15,7 @@ from abreast.fingerprint.model_object import CONFIG, holds_adapter_of
 from abreast.fingerprint.weights import STARTING_WEIGHTS
 from abreast.ownership.ledger import Ledger
 from abreast.ownership.unrecorded import read_object
-from abreast.trainer.fingerprint import Fingerprints
+from abreast.frontends.fingerprint import Fingerprints
 from abreast.training.run_folder import RunFolder
 
 _MODEL_FOLDER = re.compile(r"checkpoint-(\d+)")

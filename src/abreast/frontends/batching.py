@@ -15,12 +15,12 @@ from abreast.fast_paths.base import FastPaths
 from abreast.options import Settings
 from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.text_objective import TextObjective
-from abreast.trainer.reading import BatchReader, Key, host_generators_kept
-from abreast.trainer.splittable import Counter, LossProbe, find_counter
-from abreast.trainer.stock_text import PaddingHasLabels, TaskReader, stock_task
+from abreast.frontends.reading import BatchReader, Key, host_generators_kept
+from abreast.frontends.splittable import Counter, LossProbe, find_counter
+from abreast.frontends.stock_text import PaddingHasLabels, TaskReader, stock_task
 
 if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
+    from abreast.frontends.trainer import Trainer
 
 Unit = tuple[Key, ...]
 """What a step is never split within: one example, or one of the user's own per-device batches."""

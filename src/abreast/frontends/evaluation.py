@@ -18,11 +18,11 @@ from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.repeated_key_heads import RepeatedKeyHeads
 from abreast.parallel.layout import Layout
 from abreast.parallel.strategy import as_collective_dtype
-from abreast.trainer.reading import BatchReader, read_ahead
-from abreast.trainer.settings import settings_of
+from abreast.frontends.reading import BatchReader, read_ahead
+from abreast.frontends.settings import settings_of
 
 if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
+    from abreast.frontends.trainer import Trainer
 
 
 class BatchResult(NamedTuple):

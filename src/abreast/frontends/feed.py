@@ -11,8 +11,8 @@ import torch
 from abreast.engine.engine import Step
 from abreast.engine.examples import LazyExample
 from abreast.engine.step import StepRunner
-from abreast.trainer.batching import Batching, Unit
-from abreast.trainer.reading import Key, read_ahead
+from abreast.frontends.batching import Batching, Unit
+from abreast.frontends.reading import Key, read_ahead
 
 
 class Feed:

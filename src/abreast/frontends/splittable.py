@@ -13,8 +13,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from abreast.cluster.devices import to_device
 from abreast.fast_paths.random_model import with_random_matrices
 from abreast.models.lora import base_model_of
-from abreast.trainer.loss_watch import LossWatch
-from abreast.trainer.reading import BatchReader, Key
+from abreast.frontends.loss_watch import LossWatch
+from abreast.frontends.reading import BatchReader, Key
 
 Counter = Callable[[Any, int], int]
 """(a batch on the host, its number of examples) -> the number of targets that its loss is a mean over"""

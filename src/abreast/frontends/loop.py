@@ -18,17 +18,17 @@ from abreast.engine.engine import Step
 from abreast.errors import UsageError
 from abreast.models.float16 import widened
 from abreast.parallel.update import StepResult
-from abreast.trainer.batching import choose_batching
-from abreast.trainer.checkpoints import TrainerCheckpoints, find_start
-from abreast.trainer.destinations import locked_on_every_node
-from abreast.trainer.engine_setup import build_engine, choose_mechanics, follows_metric
-from abreast.trainer.feed import Feed
-from abreast.trainer.reading import BatchReader, host_generators_kept, seed_host_generators
-from abreast.trainer.record import RunRecord
-from abreast.trainer.settings import settings_of
+from abreast.frontends.batching import choose_batching
+from abreast.frontends.checkpoints import TrainerCheckpoints, find_start
+from abreast.frontends.destinations import locked_on_every_node
+from abreast.frontends.engine_setup import build_engine, choose_mechanics, follows_metric
+from abreast.frontends.feed import Feed
+from abreast.frontends.reading import BatchReader, host_generators_kept, seed_host_generators
+from abreast.frontends.record import RunRecord
+from abreast.frontends.settings import settings_of
 
 if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
+    from abreast.frontends.trainer import Trainer
 
 _FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 

@@ -21,13 +21,13 @@ from abreast.parallel.layout import Layout
 from abreast.parallel.splitting import Splitter
 from abreast.planner.untraced import layout_from_weights
 from abreast.planner.workload import setup_for
-from abreast.trainer.batching import Batching
-from abreast.trainer.graph_memory import has_room_for_graphs
-from abreast.trainer.stock_text import TaskReader
+from abreast.frontends.batching import Batching
+from abreast.frontends.graph_memory import has_room_for_graphs
+from abreast.frontends.stock_text import TaskReader
 from abreast.training.optimizers import parameter_groups, with_fp32_embeddings
 
 if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
+    from abreast.frontends.trainer import Trainer
 
 _ADAMW = ("adamw_torch", "adamw_torch_fused")
 

@@ -24,22 +24,22 @@ from abreast.models.float16 import refuse_trained_float16
 from abreast.models.lora import base_model_of
 from abreast.models.model_object import require_trainable_module
 from abreast.redaction import redact
-from abreast.trainer.arguments import TrainingArguments
-from abreast.trainer.destinations import locked_before_start
-from abreast.trainer.engine_setup import default_optimizer, default_scheduler
-from abreast.trainer.evaluation import run_batches, scored
-from abreast.trainer.fingerprint import Fingerprints, fingerprinted
-from abreast.trainer.loop import TrainerLoop
-from abreast.trainer.model_config import take_special_tokens, using_cache
-from abreast.trainer.model_device import place_model
-from abreast.trainer.outputs import TrainerOutputs
-from abreast.trainer.overrides import refuse_uncalled_methods, refuse_unsent_events
-from abreast.trainer.placement import Placement
-from abreast.trainer.reading import model_columns, without_unused_columns
-from abreast.trainer.record import RunRecord
-from abreast.trainer.settings import settings_of
-from abreast.trainer.splittable import Counter, count_labels, count_next_tokens, predicts_next_token
-from abreast.trainer.workers import on_workers, train_on_workers
+from abreast.frontends.arguments import TrainingArguments
+from abreast.frontends.destinations import locked_before_start
+from abreast.frontends.engine_setup import default_optimizer, default_scheduler
+from abreast.frontends.evaluation import run_batches, scored
+from abreast.frontends.fingerprint import Fingerprints, fingerprinted
+from abreast.frontends.loop import TrainerLoop
+from abreast.frontends.model_config import take_special_tokens, using_cache
+from abreast.frontends.model_device import place_model
+from abreast.frontends.outputs import TrainerOutputs
+from abreast.frontends.overrides import refuse_uncalled_methods, refuse_unsent_events
+from abreast.frontends.placement import Placement
+from abreast.frontends.reading import model_columns, without_unused_columns
+from abreast.frontends.record import RunRecord
+from abreast.frontends.settings import settings_of
+from abreast.frontends.splittable import Counter, count_labels, count_next_tokens, predicts_next_token
+from abreast.frontends.workers import on_workers, train_on_workers
 
 
 class Trainer(TrainerOutputs):

@@ -14,10 +14,10 @@ from abreast.compat.torch import set_tf32, tf32_in_use
 from abreast.errors import UsageError
 from abreast.parallel.gradient_hooks import refuse_hooks
 from abreast.scripts.function import launch_function
-from abreast.trainer.model_device import off_the_gpu
+from abreast.frontends.model_device import off_the_gpu
 
 if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
+    from abreast.frontends.trainer import Trainer
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from transformers.training_args import ParallelMode
 
 from abreast.cluster.ranks import join_ranks
 from abreast.errors import UsageError
-from abreast.trainer.placement import Placement
+from abreast.frontends.placement import Placement
 
 _RENAMED = {
     "evaluation_strategy": "eval_strategy",

@@ -10,7 +10,7 @@ from abreast.errors import UsageError
 from abreast.options import Settings, resolve
 from abreast.options.compat.rules import NotHonoured
 from abreast.options.compat.table import IS_DERIVED, RULES
-from abreast.trainer.arguments import Seq2SeqTrainingArguments
+from abreast.frontends.arguments import Seq2SeqTrainingArguments
 
 _MECHANICS = (
     *("strategy", "micro_batch_tokens", "memory_limit", "cpu_offload", "cuda_graphs", "checkpoint_uri"),

@@ -16,11 +16,11 @@ from abreast.parallel.update import StepResult
 from abreast.reporting import write_report
 from abreast.reporting.warning_log import WarningLog
 from abreast.scripts.supervise import tell
-from abreast.trainer.batching import Batching
+from abreast.frontends.batching import Batching
 from abreast.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
+    from abreast.frontends.trainer import Trainer
 
 
 class RunRecord:

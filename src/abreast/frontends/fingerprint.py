@@ -11,11 +11,11 @@ from abreast.fingerprint.model_object import before_training, model_entries, not
 from abreast.fingerprint.references import is_library, package_of
 from abreast.fingerprint.values import describe_code, describe_value
 from abreast.redaction import map_strings, redact
-from abreast.trainer.placement import Placement
-from abreast.trainer.reading import BatchReader, host_generators_kept
+from abreast.frontends.placement import Placement
+from abreast.frontends.reading import BatchReader, host_generators_kept
 
 if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
+    from abreast.frontends.trainer import Trainer
 
 _MATHEMATICS = (
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "optim_args"),

@@ -13,8 +13,8 @@ from abreast.cluster.ranks import join_ranks
 from abreast.errors import UsageError
 from abreast.ownership.ledger import Ledger
 from abreast.ownership.names import ADAPTER_CONFIG, TOKENIZER_FILES, WEIGHTS
-from abreast.trainer.placement import Placement
-from abreast.trainer.settings import settings_of
+from abreast.frontends.placement import Placement
+from abreast.frontends.settings import settings_of
 from abreast.training.run_folder import RunFolder
 
 

@@ -18,10 +18,10 @@ from abreast.cluster.ranks import Ranks
 from abreast.engine.engine import Engine
 from abreast.errors import UsageError
 from abreast.ownership.ledger import Ledger
-from abreast.trainer.destinations import checkpoints_in_the_way
-from abreast.trainer.engine_setup import follows_metric
-from abreast.trainer.outputs import write_state
-from abreast.trainer.resuming import (
+from abreast.frontends.destinations import checkpoints_in_the_way
+from abreast.frontends.engine_setup import follows_metric
+from abreast.frontends.outputs import write_state
+from abreast.frontends.resuming import (
     StartFinder,
     batch_per_device,
     foreign_checkpoints,
@@ -31,7 +31,7 @@ from abreast.trainer.resuming import (
 from abreast.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
+    from abreast.frontends.trainer import Trainer
 
 _T = TypeVar("_T")
 _ENTRIES_BESIDE_A_MODEL = 100
