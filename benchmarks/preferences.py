@@ -53,7 +53,7 @@ def with_abreast(pairs: list[dict], folder: Path, precision: str) -> float:
     assert len(job.stores["train"]) == len(pairs), "both must train on every pair"
     loop = TrainingRun(Attempt(job, job.plan.layout, {}, CheckpointStore(folder), None), lambda event: None)
     started = time.perf_counter()
-    loop.annotate_examples()
+    loop.precompute_reference_outputs()
     for step in loop.engine.steps(loop.examples["train"]):
         loop.engine.train_step(step).require_finite(precision)
     return time.perf_counter() - started

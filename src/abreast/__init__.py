@@ -10,10 +10,9 @@ from abreast.errors import AbreastError, JobError, UsageError
 
 if TYPE_CHECKING:
     from abreast.engine.engine import Engine
-    from abreast.tasks.base import Task
     from abreast.frontends.arguments import Seq2SeqTrainingArguments, TrainingArguments
-    from abreast.frontends.trainer import Seq2SeqTrainer
-    from abreast.frontends.trainer import Trainer
+    from abreast.frontends.trainer import Seq2SeqTrainer, Trainer
+    from abreast.tasks.base import Task
     from abreast.training.inference import Inferred
 
 __all__ = [

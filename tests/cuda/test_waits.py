@@ -72,7 +72,7 @@ def loop_after_a_step(name, folder):
     file = tiny.write_jsonl(folder / "train.jsonl", rows)
     job = job_for(**options, model=model, train_file=file, batch_size=ROWS, output_dir=folder / "run")
     loop = TrainingRun(attempt_for(job), lambda _: None)
-    loop.annotate_examples()
+    loop.precompute_reference_outputs()
     take_step(loop, 0)
     return loop
 

@@ -1,1 +1,1 @@
-"""The interface of transformers' Trainer, on abreast's Engine."""
+"""Translates other libraries' trainers into a source of steps, an objective and hooks for the one loop."""

@@ -1,18 +1,19 @@
 """transformers' `TrainingArguments`, with the names of its version 4 and a few of abreast's own."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from typing import Any
 
 import torch
 import transformers
-from transformers.training_args import ParallelMode
 
 from abreast.cluster.ranks import join_ranks
 from abreast.errors import UsageError
-from abreast.frontends.placement import Placement
+from abreast.frontends.overrides import replaced
+from abreast.frontends.placement import place_arguments
 
 _RENAMED = {
     "evaluation_strategy": "eval_strategy",
@@ -23,6 +24,16 @@ _RENAMED = {
     "push_to_hub_model_id": "hub_model_id",
     "push_to_hub_token": "hub_token",
 }
+_OLD_NAMES: dict[Any, str] = {
+    bool: "no_cuda adafactor include_inputs_for_metrics group_by_length include_tokens_per_second "
+    "use_legacy_prediction_loop tpu_metrics_debug jit_mode_eval use_ipex use_mps_device",
+    int
+    | None: "per_gpu_train_batch_size per_gpu_eval_batch_size tpu_num_cores past_index fsdp_min_num_params",
+    float | None: "warmup_ratio",
+    str | None: "evaluation_strategy push_to_hub_model_id push_to_hub_token push_to_hub_organization "
+    "logging_dir fp16_opt_level fp16_backend half_precision_backend torchdynamo ray_scope mp_parameters "
+    "fsdp_transformer_layer_cls_to_wrap",
+}
 _KEPT_FROM_TRANSFORMERS = {"deepspeed": None, "fsdp": None, "bf16": False, "bf16_full_eval": False}
 """transformers would import DeepSpeed for these, or refuse a device on which abreast falls back."""
 
@@ -31,13 +42,21 @@ def _option(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
 
 
-def _old(description: str = "Accepted from transformers 4.", default: Any = None) -> Any:
-    return _option(default, description)
+_Version4Arguments: Any = make_dataclass(
+    "_Version4Arguments",
+    [
+        (name, kind, _option(False if kind is bool else None, "Accepted from transformers 4."))
+        for kind, names in _OLD_NAMES.items()
+        for name in names.split()
+    ],
+    bases=(transformers.TrainingArguments,),
+    namespace={"__module__": __name__},
+)
 
 
 @dataclass
-class TrainingArguments(transformers.TrainingArguments):
-    """As transformers' own. It needs no Accelerate, and `docs/trainer.md` says what each field does here."""
+class TrainingArguments(_Version4Arguments):
+    """As transformers' own. `docs/trainer.md` says what each field does here."""
 
     devices: int | None = _option(None, "Devices to use on this machine. By default every GPU.")
     strategy: str = _option("auto", "auto, ddp, zero1 or fsdp.")
@@ -46,44 +65,14 @@ class TrainingArguments(transformers.TrainingArguments):
     cpu_offload: bool = _option(False, "Keep the shards and the optimizer in host memory.")
     cuda_graphs: str = _option("auto", "auto, true or false.")
     checkpoint_uri: str | None = _option(None, "A shared folder or s3://bucket/prefix for the checkpoints.")
-
-    evaluation_strategy: str | None = _old("eval_strategy")
-    warmup_ratio: float | None = _old("warmup_steps, as a share of the run")
-    no_cuda: bool = _old("use_cpu", default=False)
-    per_gpu_train_batch_size: int | None = _old("per_device_train_batch_size")
-    per_gpu_eval_batch_size: int | None = _old("per_device_eval_batch_size")
-    push_to_hub_model_id: str | None = _old("hub_model_id")
-    push_to_hub_token: str | None = _old("hub_token")
-    push_to_hub_organization: str | None = _old()
+    save_minutes: float | None = _option(None, "Also save when so many minutes have passed. 0 never does.")
     overwrite_output_dir: bool = _option(False, "Discard the checkpoints of an unfinished run.")
-    logging_dir: str | None = _old("Where TensorBoard's files go.")
-    adafactor: bool = _old("optim adafactor", default=False)
-    include_inputs_for_metrics: bool = _old("include_for_metrics inputs", default=False)
-    group_by_length: bool = _old(default=False)
-    save_safetensors: bool = _old(default=True)
-    include_tokens_per_second: bool = _old(default=False)
-    use_legacy_prediction_loop: bool = _old(default=False)
-    tpu_metrics_debug: bool = _old(default=False)
-    tpu_num_cores: int | None = _old()
-    past_index: int | None = _old()
-    jit_mode_eval: bool = _old(default=False)
-    use_ipex: bool = _old(default=False)
-    use_mps_device: bool = _old(default=False)
-    fp16_opt_level: str | None = _old()
-    fp16_backend: str | None = _old()
-    half_precision_backend: str | None = _old()
-    torchdynamo: str | None = _old()
-    ray_scope: str | None = _old()
-    mp_parameters: str | None = _old()
-    fsdp_min_num_params: int | None = _old()
-    fsdp_transformer_layer_cls_to_wrap: str | None = _old()
+    save_safetensors: bool = _option(True, "Accepted from transformers 4.")
 
     def __post_init__(self) -> None:
         self._take_old_names()
-        kept = {name: getattr(self, name) for name in _KEPT_FROM_TRANSFORMERS}
-        self.__dict__.update(_KEPT_FROM_TRANSFORMERS, distributed_state=None)
-        super().__post_init__()
-        self.__dict__.update(kept)
+        with replaced(self, **_KEPT_FROM_TRANSFORMERS):
+            super().__post_init__()
         if "RANK" in os.environ:  # scripts for transformers 4 let `is_main_process(args.local_rank)` write
             self.local_rank = int(os.environ.get("LOCAL_RANK", "-1"))
 
@@ -108,32 +97,11 @@ class TrainingArguments(transformers.TrainingArguments):
         if self.logging_dir:
             os.environ["TENSORBOARD_LOGGING_DIR"] = os.fspath(self.logging_dir)
 
-    @property
-    def device(self) -> torch.device:
-        return Placement.of(self).device
-
-    @property
-    def n_gpu(self) -> int:
-        """The devices that this process trains on, by itself or through its workers."""
-        placement = Placement.of(self)
-        return placement.workers or int(placement.device.type == "cuda")
-
-    @property
-    def world_size(self) -> int:
-        return Placement.of(self).world_size
-
-    @property
-    def process_index(self) -> int:
-        return Placement.of(self).rank
-
-    @property
-    def local_process_index(self) -> int:
-        return Placement.of(self).local_rank
-
-    @property
-    def parallel_mode(self) -> ParallelMode:
-        is_shared = self.world_size > 1 or self.n_gpu > 1
-        return ParallelMode.DISTRIBUTED if is_shared else ParallelMode.NOT_PARALLEL
+    @functools.cached_property
+    def _setup_devices(self) -> torch.device:
+        if self.accelerator_config.use_configured_state:
+            return super()._setup_devices
+        return place_arguments(self)
 
     @contextlib.contextmanager
     def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:

@@ -2,156 +2,153 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+import datasets
 import numpy as np
+import pyarrow.compute as pc
 import torch
 
 from abreast.cluster.ranks import Ranks
-from abreast.engine.step import Loss
-from abreast.fast_paths.base import FastPaths
-from abreast.options import Settings
-from abreast.parallel.splitting import ExampleSize
-from abreast.tasks.text_objective import TextObjective
+from abreast.frontends.loaders import GlobalLoader
+from abreast.frontends.overrides import overrides
 from abreast.frontends.reading import BatchReader, Key, host_generators_kept
 from abreast.frontends.splittable import Counter, LossProbe, find_counter
-from abreast.frontends.stock_text import PaddingHasLabels, TaskReader, stock_task
+from abreast.frontends.stock_text import PaddingHasLabels, stock_objective, unpadded_example
+from abreast.frontends.user_loss import Unit, UserLoss, counter_of_whole_batches, mean_loss
+from abreast.options import Settings
+from abreast.parallel.splitting import ExampleSize
+from abreast.tasks.objective import Objective
+from abreast.tasks.text_objective import TextObjective
 
-if TYPE_CHECKING:
-    from abreast.frontends.trainer import Trainer
-
-Unit = tuple[Key, ...]
-"""What a step is never split within: one example, or one of the user's own per-device batches."""
 _PROBED_EXAMPLES, _MEASURED_EXAMPLES = 4, 64
+_MOST_SIZES_KEPT = 2**20
 
 
 @dataclass(frozen=True)
 class Batching:
-    reader: Any
-    """Maps a list of keys to what `loss` takes."""
-    loss: Loss
-    size: Callable[[Unit], ExampleSize]
-    unit_examples: int
-    budget: int
+    """Maps a list of units to the objective's batch."""
+
+    objective: Objective
+    description: str = ""
+    sample: Sequence[Unit] = ()
+    """Units from all over the data, with the longest that is known."""
+    most_tokens: int = 1
     """A micro-batch of this size takes no more memory than a batch of the user's would."""
-    description: str
+    items_per_unit: int = 1
     counts_tokens: bool = False
-    task: TextObjective | None = None
+    example: Callable[[Unit], Any] = tuple
+    """Reads a unit as one of the objective's examples."""
+    _sizes: dict[int, ExampleSize] = field(default_factory=dict, init=False)
 
-    def following(self, paths: FastPaths) -> "Batching":
-        """Return this with batches that follow the fast paths, which only a built-in task can do."""
-        if self.task is None:
-            return self
-        task = self.task.using(paths)
-        reader = replace(self.reader, collate=task.collate)
-        return replace(self, task=task, reader=reader, loss=task.training_loss, size=_task_size(task, reader))
+    def __getitem__(self, units: list[Unit]) -> Any:
+        return self.objective.collate([self.example(unit) for unit in units])
 
-
-@dataclass(frozen=True)
-class _CountingReader:
-    """Counts a batch's targets on the host, so that the step need not wait for the device."""
-
-    reader: BatchReader
-    counter: Counter | None
-
-    def __getitem__(self, keys: list[Key]) -> tuple[Any, int | None]:
-        batch = self.reader[keys]
-        return batch, self.counter(batch, len(keys)) if self.counter else None
+    def size(self, unit: Unit) -> ExampleSize:
+        """Every rank needs every size, so that of an example with an index is measured once."""
+        if not self.counts_tokens or unit[0].example is not None:
+            return self.objective.size(self.example(unit))
+        if (size := self._sizes.get(number := unit[0].number)) is None:
+            size = self.objective.size(self.example((Key(0, number),)))
+            if len(self._sizes) < _MOST_SIZES_KEPT:
+                self._sizes[number] = size
+        return size
 
 
-def choose_batching(trainer: "Trainer", reader: BatchReader, settings: Settings, ranks: Ranks) -> Batching:
-    """Every rank calls this, and all come to the same choice."""
-    per_device, probe = trainer.args.per_device_train_batch_size, LossProbe.of(trainer.model, ranks.device)
-    sample = [(0, index) for index in _spread(len(reader.dataset), _MEASURED_EXAMPLES)]
-    lengths = _lengths(reader, sample)
-    keys = _varied(sample, lengths)
-    task = (
-        None if trainer.has_own_loss else stock_task(trainer.model, reader.collator, reader[keys], settings)
-    )
-    if task and ranks.gather(ranks.rank == 0 and _has_same_loss(trainer, task, probe, reader, keys))[0]:
-        assert lengths is not None
-        task_reader = TaskReader(reader, task.collate, task.config.is_encoder_decoder)
-        budget = per_device * max(size.tokens + size.decoder_tokens for size in lengths)
-        size, description = _task_size(task, task_reader), f"as the task {task.name}"
-        return Batching(task_reader, task.training_loss, size, 1, budget, description, True, task)
+def whole_batch(lockstep: bool) -> ExampleSize:
+    """In `lockstep`, all ranks make equally many passes, since the user's code may call collectives."""
+    return ExampleSize(1, alone=True, lockstep=lockstep)
 
-    counter = ranks.gather(_counter_or_reason(trainer, probe, reader, keys) if ranks.rank == 0 else None)[0]
-    loss = functools.partial(_summed_loss, trainer)
+
+def choose_batching(
+    trainer: Any, loader: GlobalLoader, epoch: int, per_device: int, settings: Settings, ranks: Ranks
+) -> Batching:
+    """Every rank calls this, and all come to the same choice. `epoch` is the first that will be read."""
+    reader, first = loader.reader, loader.peek(epoch, math.ceil(_MEASURED_EXAMPLES / per_device))
+
+    def in_whole_batches(unit: Unit, items: int, description: str) -> Batching:
+        counter = counter_of_whole_batches(trainer, reader[unit], overrides(trainer, "compute_loss"))
+        objective = UserLoss(trainer, reader, counter, whole_batch(ranks.size > 1))
+        return Batching(objective, description, [unit], items_per_unit=items)
+
+    if has_fixed_batches(trainer):
+        return in_whole_batches(tuple(first[0]), 1, "in the batches of your get_train_dataloader")
+    sample = [key for batch in first for key in batch] if loader.is_stream else _sample_of(reader.dataset)
+    lengths = [_length(reader, key) for key in sample] if _is_text(reader, sample[0]) else None
+    keys, units = _varied(sample, lengths), [(key,) for key in sample]
+    most = per_device * max(size.tokens + size.decoder_tokens for size in lengths or [ExampleSize(1)])
+    probe = LossProbe.of(trainer.model, ranks.device)
+    stock = None if _has_own_loss(trainer) else stock_objective(trainer.model, reader, keys, settings)
+    if stock and ranks.gather(ranks.rank == 0 and _has_same_loss(trainer, stock, probe, reader, keys))[0]:
+        example = functools.partial(unpadded_example, reader, stock.config.is_encoder_decoder)
+        return Batching(stock, f"as the task {stock.name}", units, most, 1, True, example)
+
+    # Every rank tries the loss, since it may call collectives.
+    counter: Counter | str = "NEFTune scales its noise by the width of a batch"
+    if not trainer.args.neftune_noise_alpha:
+        counter = ranks.gather(find_counter(probe, functools.partial(mean_loss, trainer), reader, keys))[0]
     if isinstance(counter, str):
         description = (
             f"in your own batches of {per_device}, as the Trainer would, since the loss cannot be split: "
             f"{counter}. The result depends on per_device_train_batch_size"
         )
-        weighing = _CountingReader(reader, trainer.counter_of_own_batches(reader[keys]))
-        return Batching(weighing, loss, lambda unit: ExampleSize(1, alone=True), per_device, 1, description)
-    assert counter is not None
-    counting = _CountingReader(reader, counter)
-    if lengths is None:
-        return Batching(counting, loss, lambda unit: ExampleSize(1), 1, per_device, "with your collator")
-    budget = per_device * max(size.tokens + size.decoder_tokens for size in lengths)
-    measure = functools.cache(lambda index: _lengths(reader, [(0, index)])[0])  # type: ignore[index]
-    return Batching(counting, loss, lambda unit: measure(unit[0][1]), 1, budget, "with your collator", True)
+        return in_whole_batches(tuple((sample[::-1] * per_device)[:per_device]), per_device, description)
+    size = functools.partial(_length, reader) if lengths else ExampleSize(1)
+    objective = UserLoss(trainer, reader, counter, size)
+    return Batching(objective, "with your collator", units, most, counts_tokens=bool(lengths))
 
 
-def _summed_loss(trainer: "Trainer", model: Any, counted: tuple[Any, int | None]) -> tuple[torch.Tensor, int]:
-    batch, count = counted
-    mean = trainer.mean_loss(model, batch, None if count is None else max(count, 1))
-    if count == 0:  # a mean over no targets is NaN, and adds nothing
-        return mean.nan_to_num() * 0, 0
-    return mean * (count or 1), count or 1
+def has_fixed_batches(trainer: Any) -> bool:
+    return overrides(trainer, "get_train_dataloader", "_get_dataloader")
 
 
-def _counter_or_reason(
-    trainer: "Trainer", probe: LossProbe, reader: BatchReader, keys: list[Key]
-) -> Counter | str:
-    original, trainer.model = trainer.model, probe.model  # a compute_loss may use self.model
-    try:
-        return find_counter(probe, trainer.mean_loss, reader, keys)
-    except Exception as error:  # a loss may fail on one example alone, and still train in whole batches
-        first_line = str(error).strip().partition("\n")[0][:120].rstrip(".")
-        return f"a trial with single examples raised {type(error).__name__} ({first_line})"
-    finally:
-        trainer.model = original
+def _has_own_loss(trainer: Any) -> bool:
+    methods = ("compute_loss", "compute_loss_context_manager", "_prepare_inputs", "_prepare_input")
+    changes = trainer.compute_loss_func or trainer.label_smoother or trainer.args.neftune_noise_alpha
+    return bool(changes) or overrides(trainer, *methods)
 
 
 def _has_same_loss(
-    trainer: "Trainer", task: TextObjective, probe: LossProbe, reader: BatchReader, keys: list[Key]
+    trainer: Any, objective: TextObjective, probe: LossProbe, reader: BatchReader, keys: list[Key]
 ) -> bool:
-    """Whether the task gives the gradients that the user's collator and the model's own loss give."""
-    ours = TaskReader(reader, task.collate, task.config.is_encoder_decoder)
-    collator: Any = reader.collator
-    if (
-        getattr(getattr(collator, "tokenizer", None), "padding_side", "right") == "left"
-        and task.vocabulary.positions
-    ):
+    """Whether the objective gives the gradients that the user's collator and the model's own loss give."""
+    pads_left = getattr(getattr(reader.collator, "tokenizer", None), "padding_side", "right") == "left"
+    if pads_left and objective.vocabulary.positions:
         return False  # padding then moves the positions of the text
-    if getattr(task.config, "output_router_logits", False):
+    if getattr(objective.config, "output_router_logits", False):
         return False
 
-    def mean(model: Any, batch: Any) -> torch.Tensor:
-        summed, count = task.loss(model, batch)
+    def ours(model: Any, batch: Any) -> torch.Tensor:
+        summed, count = objective.loss(model, batch)
         return summed / max(count, 1)
 
     try:
-        return all(
-            probe.agree(
-                probe.gradient(mean, ours[[key]]),
-                probe.gradient(lambda model, batch: trainer.mean_loss(model, batch, None), reader[[key]]),
-            )
-            for key in keys[:2]
-        )
+        examples = [unpadded_example(reader, objective.config.is_encoder_decoder, (key,)) for key in keys[:2]]
     except PaddingHasLabels:
         return False
+    return all(
+        probe.agree(
+            probe.gradient(ours, objective.collate([example])),
+            probe.gradient(lambda model, batch: mean_loss(trainer, model, batch, None), reader[[key]]),
+        )
+        for key, example in zip(keys, examples, strict=False)
+    )
 
 
-def _task_size(task: TextObjective, reader: TaskReader) -> Callable[[Unit], ExampleSize]:
-    @functools.lru_cache(2**20)
-    def size(index: int) -> ExampleSize:
-        return task.size(reader.example((0, index)))
-
-    return lambda unit: size(unit[0][1])
+def _sample_of(dataset: Any) -> list[Key]:
+    """Return examples from all over the data. The last is the longest, where that takes no decoding."""
+    lengths: Any = []
+    if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":
+        if "list" in str(dataset.features.get("input_ids")).lower():
+            parts = dataset.select_columns("input_ids").with_format("arrow").iter(2**14)
+            lengths = np.concatenate([pc.list_value_length(part["input_ids"]) for part in parts])
+    elif isinstance(dataset, list) and isinstance(dataset[0], Mapping):
+        lengths = [_count(example.get("input_ids", 0)) for example in dataset]
+    longest = [int(np.argmax(lengths))] if len(lengths) else []
+    spread = [number for number in _spread(len(dataset), _MEASURED_EXAMPLES) if number not in longest]
+    return [Key(0, number) for number in spread + longest]
 
 
 def _spread(count: int, most: int) -> list[int]:
@@ -169,21 +166,20 @@ def _varied(sample: list[Key], lengths: list[ExampleSize] | None) -> list[Key]:
     return [sample[place] for place in _spread(len(sample), _PROBED_EXAMPLES)]
 
 
-def _lengths(reader: BatchReader, keys: list[Key]) -> list[ExampleSize] | None:
-    """Measure text. Other data gives None, since reading it may be slow and its cost is not its tokens."""
-    sizes = []
+def _is_text(reader: BatchReader, key: Key) -> bool:
+    """Other data is not measured, since reading it may be slow and its cost is not its tokens."""
     with host_generators_kept():
-        for key in keys:
-            example = reader.example(key)
-            if not isinstance(example, Mapping) or "input_ids" not in example or _has_media(example):
-                return None
-            tokens, labels = _count(example["input_ids"]), _count(example.get("labels", 0))
-            sizes.append(ExampleSize(tokens, labels if labels not in (1, tokens) else 0, max(labels, 1)))
-    return sizes
+        example = reader.example(key)
+    media = ("pixel", "image", "audio", "features", "values")
+    is_mapping = isinstance(example, Mapping)
+    return is_mapping and "input_ids" in example and not any(w in name for name in example for w in media)
 
 
-def _has_media(example: Mapping[str, Any]) -> bool:
-    return any(word in name for name in example for word in ("pixel", "image", "audio", "features", "values"))
+def _length(reader: BatchReader, key: Key) -> ExampleSize:
+    with host_generators_kept():
+        example = reader.example(key)
+    tokens, labels = _count(example["input_ids"]), _count(example.get("labels", 0))
+    return ExampleSize(tokens, labels if labels not in (1, tokens) else 0, max(labels, 1))
 
 
 def _count(values: Any) -> int:

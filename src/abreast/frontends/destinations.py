@@ -1,8 +1,7 @@
 """Locks a Trainer's output folder and its store of checkpoints while it trains."""
 
-import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +10,18 @@ from abreast.checkpoints.locks import held_by_each_node, locked_folder
 from abreast.checkpoints.store import CheckpointStore
 from abreast.cluster.ranks import join_ranks
 from abreast.errors import UsageError
+from abreast.options import Settings
 from abreast.ownership.ledger import Ledger
 from abreast.ownership.names import ADAPTER_CONFIG, TOKENIZER_FILES, WEIGHTS
-from abreast.frontends.placement import Placement
-from abreast.frontends.settings import settings_of
 from abreast.training.run_folder import RunFolder
 
 
-def locked_before_start(args: Any, owner: str) -> AbstractContextManager[object]:
-    """Take the locks before a model is built or workers start. Those workers then share them."""
-    placement = Placement.of(args)
-    if "RANK" in os.environ:
-        return locked_on_every_node(args, owner)
-    return _locked(args, _store(args, owner)) if placement.rank == 0 else nullcontext()
-
-
 @contextmanager
-def locked_on_every_node(args: Any, owner: str) -> Iterator[CheckpointStore]:
+def locked_on_every_node(args: Any, settings: Settings, owner: str) -> Iterator[CheckpointStore]:
     """Every rank calls this, and gets the store. The locks belong to the `owner` that rank 0 gives."""
-    ranks = join_ranks()
-    store = _store(args, ranks.gather(owner)[0])
-    with held_by_each_node(ranks, _locked(args, store)):
+    ranks, folder = join_ranks(), RunFolder(Path(args.output_dir))
+    store = open_store(settings.checkpoint_uri, folder.checkpoints, ranks.gather(owner)[0])
+    with held_by_each_node(ranks, _locked(folder, store)):
         yield store
 
 
@@ -50,15 +40,8 @@ def checkpoints_in_the_way(folder: Path, model: Any, tokenizer: Any) -> dict[int
     return found
 
 
-def _store(args: Any, owner: str) -> CheckpointStore:
-    return open_store(
-        settings_of(args)[0].checkpoint_uri, RunFolder(Path(args.output_dir)).checkpoints, owner
-    )
-
-
 @contextmanager
-def _locked(args: Any, store: CheckpointStore) -> Iterator[None]:
-    folder = RunFolder(Path(args.output_dir))
+def _locked(folder: RunFolder, store: CheckpointStore) -> Iterator[None]:
     with locked_folder(folder.path, store.owner), store.locked():
         if folder.record.name in Ledger(folder.path).names():
             raise UsageError(f"{folder.path} holds a run of `abreast train`. Choose another output_dir.")

@@ -1,177 +1,173 @@
-"""Runs a Trainer's evaluation over all ranks. Each example counts once, and its results leave the device."""
+"""A Trainer's evaluation, on the engine's `map`. Each example counts once, and its results leave the device."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
+from accelerate.utils import convert_to_fp32
+from transformers.trainer_pt_utils import find_batch_size, nested_concat, nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
-from abreast.cluster.devices import autocast, configure_kernels, is_out_of_memory, limited_memory, to_device
-from abreast.cluster.heartbeat import note_progress
 from abreast.cluster.precision import choose_precision
-from abreast.cluster.ranks import Ranks, join_ranks
-from abreast.compat.transformers import turn_off_hub_kernels
-from abreast.errors import UsageError
-from abreast.fast_paths.base import FastPaths, Setup
-from abreast.fast_paths.repeated_key_heads import RepeatedKeyHeads
-from abreast.parallel.layout import Layout
-from abreast.parallel.strategy import as_collective_dtype
-from abreast.frontends.reading import BatchReader, read_ahead
+from abreast.cluster.ranks import join_ranks
+from abreast.engine.builder import PlannedEngine
+from abreast.engine.engine import Engine
+from abreast.errors import JobError, UsageError
+from abreast.frontends.batching import Batching, whole_batch
+from abreast.frontends.loaders import GlobalLoader
 from abreast.frontends.settings import settings_of
+from abreast.frontends.steps import StepLoader, StepShape
+from abreast.frontends.user_loss import UserLoss
+from abreast.parallel.layout import OutOfMemoryError
+from abreast.planner.live import plan_inference_for_model
 
-if TYPE_CHECKING:
-    from abreast.frontends.trainer import Trainer
+_BATCHES_PER_RANK_AND_ROUND = 8
 
 
 class BatchResult(NamedTuple):
     examples: int
-    loss: float | None
+    loss: torch.Tensor | None
     predictions: Any
     labels: Any
     inputs: Any
 
 
-def run_batches(
-    trainer: "Trainer", loader: Any, loss_only: bool, ignore_keys: list[str] | None
-) -> list[BatchResult]:
-    """Give each of the loader's batches to one rank. Every rank gets all the results, in order."""
-    settings = settings_of(trainer.args)[0]
-    configure_kernels(deterministic=settings.full_determinism, tf32=trainer.args.tf32)
-    turn_off_hub_kernels(trainer.model)  # a script may have put another model in the trainer
-    with limited_memory(join_ranks().device, settings.memory_limit):
-        return _run_batches(trainer, loader, loss_only, ignore_keys)
+class Request(NamedTuple):
+    """The arguments of `evaluation_loop`."""
+
+    loss_only: bool
+    ignore_keys: list[str] | None
+    prefix: str
+    is_prediction: bool
+    is_on_every_rank: bool
+    """Whether every rank wants the output. Workers that serve one call compute no metrics."""
 
 
-def _run_batches(
-    trainer: "Trainer", loader: Any, loss_only: bool, ignore_keys: list[str] | None
-) -> list[BatchResult]:
+def evaluate_on_this_rank(trainer: Any, dataloader: Any, request: Request) -> EvalLoopOutput | None:
     ranks, args, engine = join_ranks(), trainer.args, trainer.engine
-    batches = [[(0, index) for index in batch] for batch in loader.batch_sampler]
-    if not batches:
+    # `dataloader_drop_last` is meant for training, and would drop predictions.
+    loader = GlobalLoader(dataloader, args.seed, ranks, keep_last=args.dataloader_drop_last)
+    if not loader.peek(0, 1):
         raise UsageError("There are no examples to evaluate.")
-    mine = batches[ranks.rank :: ranks.size]
-    strategy = engine.runner.strategy if engine else None
-    is_sharded = bool(strategy and strategy.lockstep)
-    # Under fsdp every rank takes part in every pass, so one that has run out repeats a batch.
-    fillers = batches[:1] * (is_sharded and len(mine) * ranks.size < len(batches))
-    _share_state(
-        trainer.model if strategy else trainer.model.to(ranks.device), ranks, with_weights=not strategy
-    )
-    run: Callable[[Any], Any] = strategy.run if strategy else lambda function: function(trainer.model)
-    precision = choose_precision(settings_of(args)[0].precision, ranks.kind)[0]
-    reader = BatchReader(loader.dataset, loader.collate_fn, args.seed)
-    trainer.model.eval()
-    trainer.callback_handler.eval_dataloader = range(len(mine))  # a progress bar takes its length
-    results, needed_the_pool = [], False
-    # The batches are the script's own, so only the choice of attention's kernel applies to them.
-    paths, repeated = FastPaths(), RepeatedKeyHeads()
-    if not repeated.unsupported_reason(Setup(trainer.model, ranks.kind, precision, Layout("ddp", 1)), paths):
-        paths = paths.using(repeated)
-
-    def predict(batch: Any) -> Any:
-        inputs = to_device(batch, ranks.device)
-        with torch.no_grad(), autocast(ranks.device, precision), paths.applied(trainer.model):
-            return run(lambda model: _predict(trainer, model, inputs, loss_only, ignore_keys))
-
-    for keys, batch in zip(mine + fillers, read_ahead(reader, mine + fillers, args), strict=True):
-        note_progress(step=False)  # a long evaluation is no hang
-        try:
-            outputs = predict(batch)
-        except Exception as error:
-            if not (is_out_of_memory(error) and engine and engine.runner.free_graphs()):
-                raise
-            outputs, needed_the_pool = None, True  # tried again below, once the traceback has let go
-        results.append(BatchResult(len(keys), *(outputs or predict(batch))))
-        trainer.control = trainer.callback_handler.on_prediction_step(args, trainer.state, trainer.control)
-    if engine and ranks.any_rank([needed_the_pool])[0]:
-        engine.runner.give_up_graphs("an evaluation")
-    by_rank = ranks.gather(results[: len(mine)])
-    return [by_rank[number % ranks.size][number // ranks.size] for number in range(len(batches))]
+    is_open = engine is not None and not engine.runner.strategy.is_closed
+    # A pass in lockstep cannot be redone, as it is when CUDA graphs have to give up their memory.
+    size = whole_batch(lockstep=ranks.size > 1 and not (is_open and engine.runner.layout.graph_pool))
+    objective = UserLoss(trainer, loader.reader, None, size)
+    with ExitStack() as stack:
+        if is_open:
+            _share_statistics(engine)
+        else:
+            engine = _evaluating_engine(trainer, objective)
+            stack.callback(engine.close, gather=False)
+        results = _results(trainer, engine, loader, Batching(objective), request)
+        if request.is_on_every_rank or ranks.local_rank == 0:
+            return _scored(trainer, results, request)
+        for _ in results:
+            pass
+    return None
 
 
 @torch.no_grad()
-def _share_state(model: Any, ranks: Ranks, *, with_weights: bool) -> None:
-    """Evaluate rank 0's model: BatchNorm's statistics differ between ranks, and so may a new head."""
-    if ranks.size > 1:
-        ranks.barrier()
-        for tensor in [*model.buffers(), *(model.parameters() if with_weights else ())]:
-            if tensor.is_contiguous():
-                dist.broadcast(as_collective_dtype(tensor.data), 0)
+def _share_statistics(engine: Engine) -> None:
+    """Evaluate rank 0's model, since BatchNorm's statistics differ between the ranks."""
+    strategy = engine.runner.strategy
+    for buffer in strategy.model.buffers() if engine.devices > 1 else ():
+        strategy.fill(buffer, buffer.contiguous())
 
 
-def _predict(
-    trainer: "Trainer", model: Any, inputs: Any, loss_only: bool, ignore_keys: Any
-) -> tuple[Any, ...]:
-    wanted = "inputs" in trainer.args.include_for_metrics
-    main_input = inputs[getattr(model, "main_input_name", "input_ids")] if wanted else None
-    loss, logits, labels = trainer.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
+def _evaluating_engine(trainer: Any, objective: UserLoss) -> Engine:
+    model, ranks, settings = trainer.model, join_ranks(), settings_of(trainer.args)[0]
+    precision = choose_precision(settings.precision, ranks.kind)[0]
+    layout = plan_inference_for_model(model, settings, ranks)
+    return PlannedEngine(model, objective, precision, layout, batch_size=1, keep_initial_weights=True)
+
+
+def _results(
+    trainer: Any, engine: Engine, loader: GlobalLoader, batching: Batching, request: Request
+) -> Iterator[BatchResult]:
+    args, handler = trainer.args, trainer.callback_handler
+    per_round = engine.devices * (_BATCHES_PER_RANK_AND_ROUND if engine.devices > 1 else 1)
+    handler.eval_dataloader = (
+        loader.original if engine.devices == 1 else loader.length and range(loader.length)
+    )
+    predict = functools.partial(_predict, trainer, request)
+    with closing(StepLoader(StepShape(loader, True, per_round), batching, engine)) as rounds:
+        for step in rounds.steps_from(0, 0):
+            try:
+                results = engine.runner.map(predict, step.examples, rounds.collate)
+            except OutOfMemoryError as error:
+                raise JobError("A batch ran out of memory. Lower per_device_eval_batch_size.") from error
+            for (place,), result in results:
+                trainer.control = handler.on_prediction_step(args, trainer.state, trainer.control)
+                yield (
+                    result if loader.is_opaque else result._replace(examples=len(step.examples[place].value))
+                )
+
+
+def _predict(trainer: Any, request: Request, model: Any, batch: Any) -> BatchResult:
+    args, inputs = trainer.args, batch[0]
+    examples, wanted = find_batch_size(inputs) or 1, None
+    if "inputs" in args.include_for_metrics:
+        name = getattr(model, "main_input_name", "input_ids")
+        wanted = dict(inputs) if args.batch_eval_metrics else inputs[name]
+    loss, logits, labels = trainer.prediction_step(
+        model, inputs, request.loss_only, ignore_keys=request.ignore_keys
+    )
     if logits is not None and trainer.preprocess_logits_for_metrics:
         logits = trainer.preprocess_logits_for_metrics(logits, labels)
-    return None if loss is None else loss.item(), *map(_to_numpy, (logits, labels, main_input))
+    return BatchResult(examples, loss, logits, labels, wanted)
 
 
-def _to_numpy(nest: Any) -> Any:
-    if isinstance(nest, list | tuple):
-        return type(nest)(map(_to_numpy, nest))
-    if isinstance(nest, Mapping):
-        return {name: _to_numpy(value) for name, value in nest.items()}
-    if not torch.is_tensor(nest):
-        return nest
-    is_half = nest.dtype in (torch.bfloat16, torch.float16)
-    return nest.detach().to("cpu", torch.float32 if is_half else nest.dtype, copy=True).numpy()
-
-
-def scored(trainer: "Trainer", results: list[BatchResult], prefix: str) -> EvalLoopOutput:
+def _scored(trainer: Any, results: Iterator[BatchResult], request: Request) -> EvalLoopOutput:
     """Join the batches' results, and add the user's metrics."""
-    args = trainer.args
-    losses = [np.full(each.examples, each.loss) for each in results if each.loss is not None]
-    columns = list(zip(*results, strict=True))[2:]
-    predictions, labels, inputs = (
-        _joined(column) if args.eval_do_concat_batches or column[0] is None else list(column)
-        for column in columns
-    )
-    metrics: dict[str, Any] = {}
-    if trainer.compute_metrics and predictions is not None and labels is not None:
-        if args.batch_eval_metrics:
-            for each in results:
-                tensors = EvalPrediction(*(_to_tensors(part) for part in each[2:]))
-                metrics = trainer.compute_metrics(tensors, compute_result=each is results[-1])
-        else:
-            asked = np.concatenate(losses) if "loss" in args.include_for_metrics else None
-            metrics = trainer.compute_metrics(EvalPrediction(predictions, labels, inputs, asked))
+    args, prefix, kept, metrics = trainer.args, request.prefix, [], {}
+    wants_losses = "loss" in args.include_for_metrics
+    for result, following in itertools.pairwise(itertools.chain(results, [None])):
+        assert result is not None
+        loss, predictions, labels, inputs = convert_to_fp32(result[1:])
+        losses = None if loss is None else loss.repeat(result.examples)
+        if (
+            args.batch_eval_metrics
+            and trainer.compute_metrics
+            and not (predictions is None or labels is None)
+        ):
+            given = EvalPrediction(predictions, labels, inputs, losses if wants_losses else None)
+            metrics = trainer.compute_metrics(given, compute_result=following is None)
+        is_dropped = args.batch_eval_metrics and not request.is_prediction
+        kept.append(
+            (result.examples, losses, *((None,) * 3 if is_dropped else (predictions, labels, inputs)))
+        )
+    examples, *columns = zip(*kept, strict=True)
+    losses = _joined(columns[0], concatenates=True)
+    predictions, labels, inputs = (_joined(each, args.eval_do_concat_batches) for each in columns[1:])
+    if trainer.compute_metrics and not (args.batch_eval_metrics or predictions is None or labels is None):
+        asked = _joined(columns[0], args.eval_do_concat_batches) if wants_losses else None
+        metrics = trainer.compute_metrics(EvalPrediction(predictions, labels, inputs, asked))
     metrics = dict(denumpify_detensorize(metrics))
-    if losses:
-        metrics[f"{prefix}_loss"] = np.concatenate(losses).mean().item()
+    if losses is not None:  # a batch without targets has no mean
+        finite = losses[np.isfinite(losses)] if args.logging_nan_inf_filter else losses
+        metrics[f"{prefix}_loss"] = finite.mean().item() if len(finite) else math.nan
     named = {
         name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": value
         for name, value in metrics.items()
     }
-    return EvalLoopOutput(predictions, labels, named, sum(each.examples for each in results))
+    return EvalLoopOutput(predictions, labels, named, sum(examples))
 
 
-def _to_tensors(nest: Any) -> Any:
-    if isinstance(nest, list | tuple):
-        return type(nest)(map(_to_tensors, nest))
-    return torch.from_numpy(nest) if isinstance(nest, np.ndarray) else nest
+def _joined(parts: Sequence[Any], concatenates: bool) -> Any:
+    """Return the batches as NumPy arrays. transformers pads what is shorter with -100."""
+    if not (parts := [part for part in parts if part is not None]):
+        return None
+    return nested_numpify(_concatenated(parts) if concatenates else parts)
 
 
-def _joined(parts: Sequence[Any]) -> Any:
-    """Concatenate the batches, padding what is shorter with -100 as the Trainer does."""
-    first = parts[0]
-    if isinstance(first, list | tuple):
-        return type(first)(map(_joined, zip(*parts, strict=True)))
-    if isinstance(first, Mapping):
-        return {name: _joined([part[name] for part in parts]) for name in first}
-    if not isinstance(first, np.ndarray):
-        return None if first is None else list(parts)
-    parts = [np.atleast_1d(part) for part in parts]
-    shape = np.max([part.shape[1:] for part in parts], 0).astype(int).tolist()
-    if all(list(part.shape[1:]) == shape for part in parts):
-        return np.concatenate(parts)
-    whole, start = np.full((sum(map(len, parts)), *shape), -100, first.dtype), 0
-    for part in parts:
-        whole[(slice(start, start + len(part)), *map(slice, part.shape[1:]))] = part
-        start += len(part)
-    return whole
+def _concatenated(parts: Sequence[Any]) -> Any:
+    """Join by halves, since joining one batch after another takes quadratic time."""
+    if len(parts) == 1:
+        return parts[0]
+    return nested_concat(_concatenated(parts[: len(parts) // 2]), _concatenated(parts[len(parts) // 2 :]))

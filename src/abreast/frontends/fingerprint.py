@@ -1,29 +1,33 @@
 """Translates a Trainer's arguments and objects into the fingerprint of its run."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset
 
 from abreast.fingerprint.comparison import IN_PART, Fingerprint, python_version
 from abreast.fingerprint.examples import describe_examples
 from abreast.fingerprint.model_object import before_training, model_entries, note_trained
 from abreast.fingerprint.references import is_library, package_of
 from abreast.fingerprint.values import describe_code, describe_value
+from abreast.frontends.loaders import GlobalLoader
+from abreast.frontends.overrides import overrides
+from abreast.frontends.reading import BatchReader, Key, host_generators_kept
 from abreast.redaction import map_strings, redact
-from abreast.frontends.placement import Placement
-from abreast.frontends.reading import BatchReader, host_generators_kept
-
-if TYPE_CHECKING:
-    from abreast.frontends.trainer import Trainer
 
 _MATHEMATICS = (
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "optim_args"),
     *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "label_smoothing_factor"),
     *("seed", "data_seed", "dataloader_drop_last", "train_sampling_strategy", "load_best_model_at_end"),
+    "neftune_noise_alpha",
 )
 _CHOICE_OF_BEST = ("metric_for_best_model", "greater_is_better", "eval_strategy", "eval_steps")
-_METHODS = ("compute_loss", "create_optimizer", "create_scheduler", "create_optimizer_and_scheduler")
+_METHODS = (
+    *("compute_loss", "create_optimizer", "create_scheduler", "create_optimizer_and_scheduler"),
+    *("get_train_dataloader", "_get_train_sampler", "_prepare_inputs", "get_decay_parameter_names"),
+)
 _HOW_IT_RUNS = ("params", "param_names", "lr", "initial_lr", "fused", "foreach", "capturable")
 
 
@@ -36,16 +40,20 @@ class Fingerprints(NamedTuple):
 
 
 @contextmanager
-def fingerprinted(trainer: "Trainer", *, resumes: bool) -> Iterator[Fingerprints]:
+def fingerprinted(trainer: Any, loader: GlobalLoader, rank: int, *, resumes: bool) -> Iterator[Fingerprints]:
     """Yield the fingerprints. Afterwards, note what training has changed, however it has ended."""
-    if Placement.of(trainer.args).rank:
+    if rank:
         yield Fingerprints({}, {})
         return
-    current = _public(_arguments(trainer.args) | _data(trainer) | _objects(trainer)) | python_version()
+    given = trainer.optimizer, trainer.lr_scheduler
+    current = (
+        _public(_arguments(trainer.args) | _data(trainer, loader) | _objects(trainer, *given))
+        | python_version()
+    )
     untrained = before_training(trainer.model, current)
 
     def note() -> None:
-        left_with = _public(_objects(trainer))
+        left_with = _public(_objects(trainer, *given))
         if any(current.get(name) != value for name, value in left_with.items()):  # a refusal changes nothing
             note_trained(trainer.model, untrained if resumes else current, left_with)
 
@@ -71,27 +79,30 @@ def _arguments(args: Any) -> Fingerprint:
     return entries | {"precision": "bf16 or fp16" if args.bf16 or args.fp16 else "fp32"}
 
 
-def _data(trainer: "Trainer") -> Fingerprint:
-    sets = {"training data": trainer.train_dataset}
+def _data(trainer: Any, loader: GlobalLoader) -> Fingerprint:
+    columns, reader = loader.reader.columns, loader.reader
+    sets = {"training data": trainer.train_dataset if reader.dataset is None else reader.dataset}
     if trainer.args.load_best_model_at_end:
         given = trainer.eval_dataset
         parts = {f" {name}": each for name, each in given.items()} if isinstance(given, dict) else {"": given}
         sets |= {f"validation data{name}": each for name, each in parts.items()}
-    return {name: _examples(trainer, dataset) for name, dataset in sets.items() if dataset is not None}
+    return {name: _examples(dataset, columns) for name, dataset in sets.items() if dataset is not None}
 
 
-def _examples(trainer: "Trainer", dataset: Any) -> str:
-    reader = BatchReader(trainer.usable(dataset), trainer.data_collator, seed=0)
+def _examples(dataset: Any, columns: Collection[str] | None) -> str:
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+        # Reading a stream may use it up, so only what it is made from can be compared.
+        return str(describe_code(dataset)).removesuffix(IN_PART) + IN_PART
+    reader = BatchReader(dataset, list, 0, columns)
     with host_generators_kept():
         return describe_examples(
-            reader.dataset, lambda index: reader.example((0, index)), is_stored=type(dataset) in (list, tuple)
+            dataset, lambda number: reader.example(Key(0, number)), is_stored=type(dataset) in (list, tuple)
         )
 
 
-def _objects(trainer: "Trainer") -> Fingerprint:
+def _objects(trainer: Any, optimizer: Any, scheduler: Any) -> Fingerprint:
     """Return the entries that training may change: a loss may count its calls, for one."""
-    optimizer, scheduler = trainer.given_optimizers
-    methods = {name: getattr(trainer, name) for name in _METHODS if trainer.overrides_method(name)}
+    methods = {name: getattr(trainer, name) for name in _METHODS if overrides(trainer, name)}
     code = dict.fromkeys(_METHODS) | methods | {"compute_loss_func": trainer.compute_loss_func}
     if trainer.args.load_best_model_at_end and trainer.args.metric_for_best_model not in (
         "loss",

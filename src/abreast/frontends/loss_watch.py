@@ -7,7 +7,7 @@ to weigh, select or branch by what a batch holds, and that shows in its operatio
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -66,18 +66,21 @@ class LossWatch(TorchFunctionMode):
         self.doubt: str | None = None
         self._origins = WeakIdKeyDictionary()
 
-    def follow(self, batch: Any) -> None:
+    def following(self, batch: Any) -> Self:
         for tensor in _tensors(batch):
             self._origins[tensor] = _Origin.BATCH
         if isinstance(batch, Mapping):
             for tensor in _tensors([batch.get("labels"), batch.get("shift_labels")]):
                 self._origins[tensor] = _Origin.LABELS
+        return self
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         result = func(*args, **kwargs)
+        if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+            self.doubt = self.doubt or "it exchanges data between the ranks"
         if any(map(self._origin, _tensors([args, kwargs]))):
             self.doubt = self.doubt or self._doubt(name, args, kwargs)
             origin = self._origin_of_result(name, args)

@@ -1,56 +1,69 @@
-"""Refuses a method of the user's that abreast would never call, since it would be ignored in silence."""
+"""Finds the methods that a user has overridden, and refuses those that would be ignored in silence."""
 
-from collections.abc import Iterable
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from transformers import TrainerCallback
+import transformers
 
 from abreast.errors import UsageError
 
-_ADVICE = {
-    "training_step": "Override compute_loss, or use abreast.Engine for a loop of your own.",
-    "get_train_dataloader": "Give the data as train_dataset and its collator as data_collator.",
-    "_get_train_sampler": "Steps are drawn at random, or in order with train_sampling_strategy='sequential'.",
-    "get_decay_parameter_names": "Override create_optimizer.",
-    "_save": "Override save_model.",
-    "_save_checkpoint": "Use a callback's on_save.",
-    "_maybe_log_save_evaluate": "Use a callback.",
+_OF_TRANSFORMERS_LOOP = {
+    *("training_step", "get_batch_samples", "get_resumed_dataloader", "set_initial_training_values"),
+    *("get_total_train_batch_size", "floating_point_ops", "store_flos"),
 }
-_OTHERS = "Use a callback, or abreast.Engine for a loop of your own."
-_EVENTS_NEVER_SENT = {
-    "on_pre_optimizer_step": "The gradients are scaled and applied in one go; the log has their norm.",
-    "on_substep_end": "The micro-batches of a step are abreast's own. Use on_step_end.",
+_PRIVATE_AND_CALLED = {
+    *("__init__", "_validate_args", "_build_accelerator_args", "_hp_search_setup", "_report_to_hp_search"),
+    *("_get_dataloader", "_get_train_sampler", "_get_eval_sampler", "_set_signature_columns_if_needed"),
+    *("_remove_unused_columns", "_get_collator_with_removed_columns", "_prepare_input", "_prepare_inputs"),
+    *("_evaluate", "_determine_best_metric", "_pad_tensors_to_max_len", "_get_output_dir"),
+    *("_inner_training_loop", "_save", "_save_checkpoint", "_load_callback_state"),
+    "_move_model_to_device",
 }
 
 
-def refuse_uncalled_methods(subclass: type, base: type) -> None:
-    """`base` is abreast's class. Its own methods are all called, but for `get_train_dataloader`."""
-    own = [each for each in subclass.__mro__ if not each.__module__.startswith(("abreast.", "builtins"))]
-    names = {name for each in own for name, value in vars(each).items() if _is_method(value)}
-    if not (unknown := {name for name in names if not hasattr(base, name) or name in _ADVICE}):
-        return
-    from transformers import Seq2SeqTrainer as Original  # slow to import
+def overrides(trainer: Any, *methods: str) -> bool:
+    """Whether any of these methods is the user's, in a subclass or set on the object."""
+    owners = (next(each for each in type(trainer).__mro__ if name in vars(each)) for name in methods)
+    return bool(vars(trainer).keys() & set(methods)) or any(map(_is_users, owners))
 
-    for name in sorted(unknown):
-        if hasattr(Original, name):
+
+def _is_users(kind: type) -> bool:
+    return not kind.__module__.startswith(("abreast.", "transformers.", "builtins"))
+
+
+def refuse_uncalled_methods(trainer: Any) -> None:
+    for name, method in inspect.getmembers(transformers.Trainer, inspect.isfunction):
+        is_uncalled = name in _OF_TRANSFORMERS_LOOP or (name[0] == "_" and name not in _PRIVATE_AND_CALLED)
+        if is_uncalled and overrides(trainer, name):
             raise UsageError(
-                f"{subclass.__name__} overrides {name}, which abreast's Trainer never calls. "
-                f"{_ADVICE.get(name, _OTHERS)}"
+                f"{type(trainer).__name__} overrides {method.__name__}, which belongs to transformers' loop "
+                "and would never be called. Override compute_loss, use a callback, or write a loop of your "
+                "own on abreast.Engine."
             )
 
 
-def _is_method(value: Any) -> bool:
-    return callable(value) or isinstance(value, staticmethod | classmethod)
+def taking_num_items(compute_loss: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a `compute_loss` that has no parameter `num_items_in_batch` be called with one."""
+    accepted = inspect.signature(compute_loss).parameters.values()
+    if any(each.name == "num_items_in_batch" or each.kind is each.VAR_KEYWORD for each in accepted):
+        return compute_loss
+
+    @functools.wraps(compute_loss)
+    def without_count(*arguments: Any, num_items_in_batch: Any = None, **options: Any) -> Any:
+        return compute_loss(*arguments, **options)
+
+    return without_count
 
 
-def refuse_unsent_events(callbacks: Iterable[Any]) -> None:
-    for callback in callbacks:
-        for event, advice in _EVENTS_NEVER_SENT.items():
-            is_users = not type(callback).__module__.startswith("transformers.")
-            if is_users and getattr(type(callback), event, None) not in (
-                None,
-                getattr(TrainerCallback, event),
-            ):
-                raise UsageError(
-                    f"{type(callback).__name__} defines {event}, which abreast never calls. {advice}"
-                )
+@contextlib.contextmanager
+def replaced(owner: Any, **values: Any) -> Iterator[None]:
+    """Give those of these attributes that `owner` has other values inside."""
+    earlier = {name: vars(owner)[name] for name in values if name in vars(owner)}
+    vars(owner).update({name: values[name] for name in earlier})
+    try:
+        yield
+    finally:
+        vars(owner).update(earlier)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,30 @@ from typing import Any
 from abreast.checkpoints import open_store
 from abreast.checkpoints.finding import TRAINER, Checkpoint, list_checkpoints
 from abreast.checkpoints.store import CheckpointStore
+from abreast.cluster.ranks import Ranks
 from abreast.errors import UsageError
 from abreast.fingerprint.comparison import DRAWN_WEIGHTS, Comparison, Fingerprint, compare
 from abreast.fingerprint.model_object import CONFIG, holds_adapter_of
 from abreast.fingerprint.weights import STARTING_WEIGHTS
+from abreast.frontends.fingerprint import Fingerprints
 from abreast.ownership.ledger import Ledger
 from abreast.ownership.unrecorded import read_object
-from abreast.frontends.fingerprint import Fingerprints
 from abreast.training.run_folder import RunFolder
 
 _MODEL_FOLDER = re.compile(r"checkpoint-(\d+)")
 _STATE = "trainer_state.json"
 _RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+
+
+def from_first_rank(ranks: Ranks, function: Callable[[], Any]) -> Any:
+    """Call `function` on rank 0, and give every rank its answer or its refusal."""
+    try:
+        outcome = function() if ranks.rank == 0 else None
+    except UsageError as error:
+        outcome = error
+    if isinstance(outcome := ranks.gather(outcome)[0], UsageError):
+        raise outcome
+    return outcome
 
 
 def run_of(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -111,6 +124,8 @@ class StartFinder:
         if start := self._first_of_this_run(own, own):
             return start
         folders, steps = _model_folders(self._folder), self.own.steps()
+        # A kill may have come after a model was written, and before the state that is saved in the background.
+        steps += [step for step in folders if self.own.staging_folder(step).exists()]
         if stateless := [step for step in folders if step not in steps]:
             raise UsageError(f"resume_from_checkpoint: {_no_state(folders[max(stateless)], self.own)}")
         self.notices.append(f"{self._folder} holds no checkpoint to resume from, so training starts anew.")

@@ -7,18 +7,20 @@ import dataclasses
 from typing import Any
 
 from abreast.errors import UsageError
+from abreast.frontends.arguments import Seq2SeqTrainingArguments
 from abreast.options import Settings, resolve
 from abreast.options.compat.rules import NotHonoured
-from abreast.options.compat.table import IS_DERIVED, RULES
-from abreast.frontends.arguments import Seq2SeqTrainingArguments
+from abreast.options.compat.table import RULES
+from abreast.options.resolution import changed_fields
 
 _MECHANICS = (
     *("strategy", "micro_batch_tokens", "memory_limit", "cpu_offload", "cuda_graphs", "checkpoint_uri"),
+    *("output_dir", "save_total_limit"),
     *("deepspeed", "fsdp", "torch_compile", "gradient_checkpointing", "activation_checkpointing"),
     *("full_determinism", "tf32", "bf16", "fp16"),
 )
 _READ_BY_TRAINER = (
-    *("output_dir", "overwrite_output_dir", "devices", "use_cpu", "ddp_timeout", "seed", "data_seed"),
+    *("overwrite_output_dir", "save_minutes", "devices", "use_cpu", "ddp_timeout", "seed", "data_seed"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_steps"),
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "optim", "optim_args"),
     *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "label_smoothing_factor"),
@@ -27,8 +29,10 @@ _READ_BY_TRAINER = (
     *("per_device_eval_batch_size", "prediction_loss_only", "eval_on_start", "eval_do_concat_batches"),
     *("include_for_metrics", "batch_eval_metrics", "metric_for_best_model", "greater_is_better"),
     *("predict_with_generate", "generation_max_length", "generation_num_beams", "generation_config"),
-    *("load_best_model_at_end", "save_only_model", "save_total_limit", "disable_tqdm", "report_to"),
+    *("load_best_model_at_end", "save_only_model", "disable_tqdm", "report_to"),
     *("push_to_hub", "hub_token", "hub_private_repo", "hub_model_id", "hub_strategy", "hub_revision"),
+    *("accelerator_config", "neftune_noise_alpha", "include_num_input_tokens_seen", "skip_memory_metrics"),
+    *("log_level", "log_level_replica", "log_on_each_node", "restore_callback_states_from_checkpoint"),
 )
 _READ_BY_CALLBACKS = (
     *("logging_strategy", "logging_steps", "logging_first_step", "eval_strategy", "eval_steps", "eval_delay"),
@@ -51,14 +55,21 @@ _NEEDLESS = {
         ("dataloader_pin_memory", "dataloader_persistent_workers", "dataloader_in_order"),
         "batches are read in order, by processes that last an epoch, and abreast moves them",
     ),
-    **dict.fromkeys(
-        ("log_level", "log_level_replica", "log_on_each_node", "debug"),
-        "abreast prints its own notices, and leaves transformers' logging as the script has set it",
-    ),
-    "restore_callback_states_from_checkpoint": "a resumed run always restores them",
-    "hub_always_push": "every checkpoint's upload is waited for",
+    "debug": "a loss that is not finite stops the run",
+    "hub_always_push": "an upload that falls behind goes on with the newest save",
 }
 """The arguments whose reason in `abreast train`, which serves for the rest, does not hold for the Trainer."""
+HIDDEN_FROM_TRANSFORMERS = {
+    **dict.fromkeys(("fsdp", "fsdp_plugin_args", "deepspeed", "deepspeed_plugin")),
+    **dict.fromkeys(("torch_compile_backend", "torch_compile_mode")),
+    **dict.fromkeys(("gradient_checkpointing", "activation_checkpointing", "use_liger_kernel"), False),
+    **dict.fromkeys(
+        ("auto_find_batch_size", "enable_jit_checkpoint", "fp16_full_eval", "bf16_full_eval"), False
+    ),
+    "debug": (),
+}
+"""What transformers' Trainer is shown of the mechanics, which the plan and the engine take care of."""
+_STEP_BY_THEMSELVES = ("galore", "apollo", "lomo", "adalomo")
 
 
 def has_verdict(name: str) -> bool:
@@ -71,6 +82,10 @@ def settings_of(args: Any) -> tuple[Settings, list[str]]:
     given = {name: value for name, value in mechanics.items() if value and value != "auto"}
     if mechanics["cuda_graphs"] is False:
         given["cuda_graphs"] = False
+    if getattr(args, "save_minutes", None) is not None:
+        given["save_minutes"] = args.save_minutes
+    if args.optim.startswith(_STEP_BY_THEMSELVES):
+        raise UsageError(f"optim {args.optim.value} takes over the step, which abreast owns. Choose another.")
     unread = _unread(args)
     if unknown := [name for name in unread if not has_verdict(name)]:
         raise UsageError(f"abreast's Trainer does not know {', '.join(unknown)}. Leave that at its default.")
@@ -88,18 +103,27 @@ def settings_of(args: Any) -> tuple[Settings, list[str]]:
     if args.optim_args and args.optim in ("adamw_torch", "adamw_torch_fused"):
         notices.append("optim_args: no effect, as torch's AdamW takes none, in transformers either.")
     precision = "fp32" if settings.precision == "auto" else settings.precision  # as in the Trainer
-    return settings.model_copy(update={"precision": precision, "seed": args.seed}), notices
+    saving = "no" if args.save_strategy == "no" else "steps"
+    return settings.model_copy(
+        update={"precision": precision, "seed": args.seed, "save_strategy": saving}
+    ), notices
+
+
+def hub_settings(args: Any, hub_model_id: str | None = None, **given: Any) -> Settings:
+    """Return the settings of an upload. Those that are `given` and not None replace the arguments."""
+    options = {name: getattr(args, name) for name in ("output_dir", "hub_revision", "hub_private_repo")}
+    options |= {
+        "push_to_hub": True,
+        "hub_model_id": hub_model_id or args.hub_model_id,
+        "token": args.hub_token,
+    }
+    return Settings.model_validate(
+        options | {name: value for name, value in given.items() if value is not None}
+    )
 
 
 def _unread(args: Any) -> dict[str, Any]:
     """Return the arguments that were set and are not read. The fields of a script's subclass are its own."""
-    unread = {}
-    for field in dataclasses.fields(Seq2SeqTrainingArguments):
-        name = field.name
-        if name in READ or not field.init or name.startswith("_") or not hasattr(args, name):
-            continue
-        value = getattr(args, name)
-        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        if value not in (default, None, "", [], {}) and not (name in IS_DERIVED and IS_DERIVED[name](args)):
-            unread[name] = value.to_dict() if name == "accelerator_config" else value
-    return unread
+    known = {field.name for field in dataclasses.fields(Seq2SeqTrainingArguments)} - READ
+    changed = changed_fields(args).items()
+    return {name: value for name, value in changed if name in known and value not in (None, "", [], {})}

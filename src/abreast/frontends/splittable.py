@@ -1,8 +1,11 @@
 """Finds out whether the user's loss is a mean that can be split over micro-batches and recombined."""
 
-import functools
-from collections.abc import Callable, Mapping
+import logging
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +15,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from abreast.cluster.devices import to_device
 from abreast.fast_paths.random_model import with_random_matrices
-from abreast.models.lora import base_model_of
 from abreast.frontends.loss_watch import LossWatch
 from abreast.frontends.reading import BatchReader, Key
+from abreast.models.lora import base_model_of
 
 Counter = Callable[[Any, int], int]
 """(a batch on the host, its number of examples) -> the number of targets that its loss is a mean over"""
+_logger = logging.getLogger(__name__)
 _TOLERANCE = 1e-3
 _MOST_ELEMENTS_TO_DIFFERENTIATE = 2**17
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
@@ -50,9 +54,9 @@ def predicts_next_token(model: Any) -> bool:
 def counters_for(model: Any, batch: Any) -> list[Counter]:
     """Return the counts that the loss may be a mean over. Where several fit, the first is the right one."""
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
-    if labels is None or not torch.is_tensor(labels) or labels.is_floating_point():
+    if labels is None or not torch.is_tensor(labels):
         return [count_examples]
-    if labels.ndim < 2:
+    if labels.ndim < 2 or labels.is_floating_point():
         return [count_labels, count_examples]
     if predicts_next_token(model):  # a loss that divides by num_items_in_batch fits any count
         return [count_next_tokens, count_labels, count_examples]
@@ -97,19 +101,51 @@ def find_counter(
         return "BatchNorm takes its statistics from a batch"
     if getattr(getattr(probe.model, "config", None), "output_router_logits", False):
         return "the router's loss is taken over a batch"
-    whole, parts, watch = reader[keys], [reader[[key]] for key in keys], LossWatch()
+    try:
+        return _find_counter(probe, loss, reader, keys)
+    except _UsersCodeFailed as failure:  # it may fail on one example alone, and still train in whole batches
+        _logger.debug("The trial of the loss failed.", exc_info=True)
+        return f"a trial with a few examples raised {failure}"
 
-    def gradient(batch: Any, count: int) -> torch.Tensor:
-        return probe.gradient(lambda model, inputs: loss(model, inputs, count), batch)
 
-    def watched(count: int, model: Any, inputs: Any) -> torch.Tensor:
-        watch.follow(inputs)
-        with watch:
-            return loss(model, inputs, count)
+class _UsersCodeFailed(Exception):
+    pass
+
+
+@contextmanager
+def _users_code() -> Iterator[None]:
+    """Tell a failure of the collator, the model or the loss from one of ours, which must not be hidden."""
+    try:
+        yield
+    except Exception as error:
+        # The watch passes on each of torch's calls, so it is in the traceback without being its cause.
+        *_, place = (
+            each for each in traceback.extract_tb(error.__traceback__) if each.name != "__torch_function__"
+        )
+        if Path(place.filename).is_relative_to(Path(__file__).parents[1]):
+            raise
+        text = str(error).strip().partition("\n")[0][:120].rstrip(".")
+        where = f"{Path(place.filename).name}:{place.lineno}"
+        raise _UsersCodeFailed(f"{type(error).__name__} at {where} ({text})") from error
+
+
+def _find_counter(
+    probe: LossProbe, loss: Callable[[Any, Any, int], torch.Tensor], reader: BatchReader, keys: list[Key]
+) -> Counter | str:
+    with _users_code():
+        whole, parts, watch = reader[keys], [reader[[key]] for key in keys], LossWatch()
+
+    @_users_code()
+    def gradient(batch: Any, count: int, watch: LossWatch | None = None) -> torch.Tensor:
+        def watched(model: Any, inputs: Any) -> torch.Tensor:
+            with watch.following(inputs) if watch else nullcontext():
+                return loss(model, inputs, count)
+
+        return probe.gradient(watched, batch)
 
     for counter in counters_for(probe.model, whole):
         total, counts = counter(whole, len(keys)), [counter(part, 1) for part in parts]
-        together = probe.gradient(functools.partial(watched, total), whole)
+        together = gradient(whole, total, watch)
         if watch.doubt:
             return watch.doubt
         apart = sum(

@@ -1,17 +1,17 @@
-"""Recognises a stock text model with a stock collator, so that a built-in task's fast paths can train it."""
+"""Recognises a stock text model with a stock collator, so that a built-in objective can train it."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
 from abreast.errors import UsageError
 from abreast.fast_paths.base import FastPathOptions
+from abreast.fast_paths.batch_layout import IGNORED
+from abreast.frontends.reading import BatchReader, Key
 from abreast.models.lora import base_model_of, is_stock
 from abreast.options import Settings
 from abreast.tasks.causal_lm import CausalLMObjective
@@ -19,9 +19,7 @@ from abreast.tasks.classification import ClassificationObjective
 from abreast.tasks.examples import Example
 from abreast.tasks.masked_lm import MaskedLMObjective
 from abreast.tasks.seq2seq import Seq2SeqObjective
-from abreast.tasks.text.rows import IGNORED
-from abreast.tasks.text_objective import LossOptions, TextObjective
-from abreast.frontends.reading import BatchReader, Key, host_generators_kept
+from abreast.tasks.text_objective import TextObjective
 
 _STOCK_COLLATORS = (
     transformers.DataCollatorWithPadding,
@@ -29,7 +27,7 @@ _STOCK_COLLATORS = (
     transformers.DataCollatorForLanguageModeling,
     transformers.DefaultDataCollator,
 )
-_TASKS: list[tuple[Mapping[str, str], type[TextObjective]]] = [
+_OBJECTIVES: list[tuple[Mapping[str, str], type[TextObjective]]] = [
     (modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, Seq2SeqObjective),
     (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, CausalLMObjective),
     (modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, MaskedLMObjective),
@@ -38,39 +36,33 @@ _TASKS: list[tuple[Mapping[str, str], type[TextObjective]]] = [
 _FIELDS = {"input_ids", "attention_mask", "token_type_ids", "labels", "decoder_input_ids"}
 
 
-def stock_task(model: Any, collator: Any, batch: Any, settings: Settings) -> TextObjective | None:
-    """Return the built-in task that these amount to, if any. `batch` is one that the collator made."""
+class PaddingHasLabels(UsageError):
+    pass
+
+
+def stock_objective(
+    model: Any, reader: BatchReader, keys: list[Key], settings: Settings
+) -> TextObjective | None:
+    """Return the built-in objective that these amount to, if any."""
+    collator = reader.collator
     is_known = type(collator) in _STOCK_COLLATORS or collator is transformers.default_data_collator
-    if not (is_known and is_stock(model) and {"input_ids", "labels"} <= batch.keys() <= _FIELDS):
+    if not (is_known and is_stock(model)):
         return None
-    name, config = type(base_model_of(model)).__name__, copy.deepcopy(base_model_of(model).config)
-    task_class = next((task for names, task in _TASKS if name in names.values()), None)
-    if task_class is None or (task_class is ClassificationObjective and batch["labels"].ndim != 1):
+    batch, name = reader[keys], type(base_model_of(model)).__name__
+    kind = next((objective for names, objective in _OBJECTIVES if name in names.values()), None)
+    if kind is None or not {"input_ids", "labels"} <= batch.keys() <= _FIELDS:
         return None
-    task = task_class(config, LossOptions(settings.label_smoothing_factor), FastPathOptions.of(settings))
-    task.longest_stored = getattr(config.get_text_config(), "max_position_embeddings", 0)  # it is not known
-    return task
+    if kind is ClassificationObjective and batch["labels"].ndim != 1:
+        return None
+    objective = kind(copy.deepcopy(base_model_of(model).config), None, FastPathOptions.of(settings))
+    # The longest example is not always known.
+    objective.longest_stored = getattr(objective.config.get_text_config(), "max_position_embeddings", 0)
+    return objective
 
 
-@dataclass(frozen=True)
-class TaskReader:
-    """Maps a list of keys to a batch of the task's. The user's collator sees one example at a time."""
-
-    reader: BatchReader
-    collate: Callable[[list[Example]], Any]
-    is_seq2seq: bool
-
-    def example(self, key: Key) -> Example:
-        return _unpadded(self.reader[[key]], key, self.is_seq2seq)
-
-    def __getitem__(self, keys: Sequence[Key]) -> Any:
-        reader = self.reader
-        with host_generators_kept():
-            batches = [reader.collator([reader.example(key)]) for key in keys]
-        return self.collate([_unpadded(*pair, self.is_seq2seq) for pair in zip(batches, keys, strict=True)])
-
-
-def _unpadded(batch: Mapping[str, torch.Tensor], key: Key, is_seq2seq: bool) -> Example:
+def unpadded_example(reader: BatchReader, is_seq2seq: bool, unit: Sequence[Key]) -> Example:
+    """Have the user's collator make a batch of one example, and take its padding off."""
+    batch = reader[unit]
     fields = {
         name: batch[name][0].numpy() for name in ("input_ids", "token_type_ids", "labels") if name in batch
     }
@@ -82,12 +74,8 @@ def _unpadded(batch: Mapping[str, torch.Tensor], key: Key, is_seq2seq: bool) -> 
         labels = labels[labels != IGNORED]
     elif np.count_nonzero(labels[is_real] != IGNORED) < np.count_nonzero(labels != IGNORED):
         raise PaddingHasLabels(
-            f"Example {key[1]} has labels on its padding, which would be trained. Set them to -100."
+            f"Example {unit[0].number} has labels on its padding, which would be trained. Set them to -100."
         )
     else:
         labels = labels[is_real]
     return Example({**{name: values[is_real] for name, values in fields.items()}, "labels": labels})
-
-
-class PaddingHasLabels(UsageError):
-    pass

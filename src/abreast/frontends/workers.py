@@ -1,101 +1,97 @@
-"""Does a Trainer's work on workers of its own, for a plain `python train.py` or a notebook."""
+"""Runs a Trainer's call on every device. Without a launcher, the user's process is rank 0 beside workers."""
 
-import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
-import numpy as np
-import torch
-from transformers.trainer_utils import TrainOutput
+from transformers import ProgressCallback
 
-from abreast.cluster.host_copies import on_host
-from abreast.cluster.signals import Interrupted
-from abreast.compat.torch import set_tf32, tf32_in_use
+from abreast.cluster.devices import configure_kernels, limited_memory
+from abreast.cluster.ranks import join_ranks
+from abreast.compat.accelerate import follow_process_state
 from abreast.errors import UsageError
-from abreast.parallel.gradient_hooks import refuse_hooks
-from abreast.scripts.function import launch_function
-from abreast.frontends.model_device import off_the_gpu
-
-if TYPE_CHECKING:
-    from abreast.frontends.trainer import Trainer
+from abreast.frontends.overrides import replaced
+from abreast.frontends.placement import Placement, is_in_job, place_arguments
+from abreast.frontends.settings import settings_of
+from abreast.scripts.pool import WorkerPool
 
 T = TypeVar("T")
 
+_pools: weakref.WeakKeyDictionary[Any, tuple[dict[str, Any], WorkerPool]] = weakref.WeakKeyDictionary()
+"""Each trainer's workers, which end with it, and the options that they were started with."""
+_OF_RANK_0 = (
+    "_trial",
+    "hp_search_backend",
+    "hp_space",
+    "hp_name",
+    "model_init",
+    "engine",
+    "_eval_dataloaders",
+)
 
-def on_workers(trainer: "Trainer", function: Callable[..., T], *arguments: Any) -> T:
-    """Call `function(trainer, *arguments)` with a copy of the trainer on each device. Return rank 0's."""
-    if getattr(trainer.model, "is_quantized", False):
+
+def on_every_device(
+    trainer: Any, function: Callable[..., T], *arguments: Any, left_out: tuple[str, ...] = ()
+) -> T:
+    """Call `function(trainer, *arguments)` on every rank, and return this rank's result.
+
+    Workers get a copy of the trainer as it is now, with None for the attributes in `left_out`.
+    """
+    if is_in_job():
+        return _on_this_rank(trainer, function, *arguments)
+    args, handler = trainer.args, trainer.callback_handler
+    if getattr(trainer.model, "is_quantized", False) and Placement.of(args).devices > 1:
         raise UsageError(
             "A quantized model is bound to the GPU that it was loaded on, and cannot be sent to workers. "
             "Start the script with `abreast run`, which loads it once for each GPU, or give devices=1."
         )
-    args = trainer.args
-    options = {
-        "devices": getattr(args, "devices", None),
-        "use_cpu": args.use_cpu,
-        "ddp_timeout": args.ddp_timeout,
-    }
-    call = (tf32_in_use(), function, trainer, *arguments)
-    try:
-        with off_the_gpu(trainer.model):
-            return cast(T, launch_function(_on_first_rank, call, **options)[0])
-    except Interrupted as stop:  # the script ends as it does on one device
-        raise SystemExit(stop.exit_status) from None
+    callbacks = [each for each in handler.callbacks if not _only_reports(each)]
+    with ExitStack() as stack:
+        stack.callback(_place, trainer)
+        with (
+            replaced(trainer, **dict.fromkeys(_OF_RANK_0 + left_out)),
+            replaced(trainer.accelerator, _dataloaders=[]),
+            replaced(handler, callbacks=callbacks, train_dataloader=None, eval_dataloader=None),
+            replaced(handler, optimizer=trainer.optimizer, lr_scheduler=trainer.lr_scheduler),
+        ):
+            stack.enter_context(_pool_of(trainer).running(_on_this_rank, trainer, function, *arguments))
+        return _on_this_rank(trainer, function, *arguments)
 
 
-def _on_first_rank(tf32: tuple[bool, bool], function: Callable[..., T], *arguments: Any) -> T | None:
-    set_tf32(*tf32)  # as the script has it
-    result = function(*arguments)
-    return result if os.environ["LOCAL_RANK"] == "0" else None
+def _only_reports(callback: Any) -> bool:
+    """Trackers and progress bars act on rank 0 alone, and hold what cannot be copied."""
+    modules = ("transformers.integrations", "transformers.utils.notebook")
+    return type(callback) is ProgressCallback or type(callback).__module__.startswith(modules)
 
 
-def train_on_workers(trainer: "Trainer", resume_from: Any, ignore_keys: Any) -> TrainOutput:
-    """Train, and bring the weights, the state and what the callbacks noted back into this process."""
-    fix = "Start the script with `abreast run`, or give devices=1."
-    refuse_hooks(trainer.model, "copying the model to the workers", fix)
-    output, weights, trainer.state, noted = on_workers(trainer, _train, resume_from, ignore_keys)
-    trainer.model.load_state_dict(weights, strict=False)
-    for callback, attributes in zip(trainer.callback_handler.callbacks, noted, strict=False):
-        _update(callback, attributes)
-    return output
+def _pool_of(trainer: Any) -> WorkerPool:
+    options = {name: getattr(trainer.args, name, None) for name in ("devices", "use_cpu", "ddp_timeout")}
+    if trainer not in _pools or _pools[trainer][0] != options:
+        _pools[trainer] = options, WorkerPool(["abreast.frontends.trainer"], **options)
+    return _pools[trainer][1]
 
 
-def _train(trainer: "Trainer", resume_from: Any, ignore_keys: Any) -> tuple[Any, ...]:
-    output = trainer.train_here(resume_from, ignore_keys)
-    assert trainer.engine is not None
-    model = trainer.model
-    frozen = {
-        name for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad
-    }
-    weights = trainer.engine.state.gather_weights(model.state_dict().keys() - frozen)
-    noted = [_noted_by(callback) for callback in trainer.callback_handler.callbacks]
-    return output, weights, trainer.state, on_host(noted)
+def _on_this_rank(trainer: Any, function: Callable[..., T], *arguments: Any) -> T:
+    _place(trainer)
+    with _running(trainer.args):
+        return function(trainer, *arguments)
 
 
-def _noted_by(callback: Any) -> dict[str, Any]:
-    if type(callback).__module__.startswith("transformers.integrations"):  # its session ends with the worker
-        return {}
-    return {name: value for name, value in vars(callback).items() if _is_data(value)}
+def _place(trainer: Any) -> None:
+    place_arguments(trainer.args)
+    follow_process_state(trainer.accelerator)
+    trainer.state.is_world_process_zero = trainer.is_world_process_zero()
+    trainer.state.is_local_process_zero = trainer.is_local_process_zero()
 
 
-def _is_data(value: Any) -> bool:
-    """Other objects, such as the model or a file, must stay the caller's own."""
-    if isinstance(value, list | tuple | set):
-        return all(map(_is_data, value))
-    if isinstance(value, dict):
-        return all(map(_is_data, value.values()))
-    is_tensor = type(value) is torch.Tensor
-    return is_tensor or isinstance(value, str | int | float | np.generic | np.ndarray | None)
-
-
-def _update(callback: Any, attributes: dict[str, Any]) -> None:
-    """Lists and dicts are changed in place, since the user's script may hold them too."""
-    for name, value in attributes.items():
-        current = vars(callback).get(name)
-        if isinstance(current, list) and isinstance(value, list):
-            current[:] = value
-        elif isinstance(current, dict) and isinstance(value, dict):
-            current.clear()
-            current.update(value)
-        else:
-            setattr(callback, name, value)
+@contextmanager
+def _running(args: Any) -> Iterator[None]:
+    settings = settings_of(args)[0]
+    configure_kernels(deterministic=settings.full_determinism, tf32=args.tf32)
+    # transformers' `compute_loss` would scale a loss for DDP's mean, where the engine takes sums.
+    with (
+        replaced(args, average_tokens_across_devices=False, use_liger_kernel=False),
+        limited_memory(join_ranks().device, settings.memory_limit),
+    ):
+        yield

@@ -41,7 +41,7 @@ def resolve(*layers: Mapping[str, Any] | object) -> tuple[Settings, list[str]]:
 
 
 def _as_mapping(layer: Mapping[str, Any] | object) -> Mapping[str, Any]:
-    options = layer if isinstance(layer, Mapping) else _changed_fields(layer)
+    options = layer if isinstance(layer, Mapping) else changed_fields(layer)
     if _tool_of(options):  # recipes list many keys without a value, and those set nothing
         options = {key: value for key, value in options.items() if value is not None or key in RULES}
     return {"accelerate_config": options} if is_accelerate_config(options) else options
@@ -106,7 +106,7 @@ def _unknown_lines(spellings: list[str]) -> list[str]:
     return lines if all(line.endswith("?") for line in lines) else [*lines, HELP]
 
 
-def _changed_fields(arguments: Any) -> dict[str, Any]:
+def changed_fields(arguments: Any) -> dict[str, Any]:
     """Return the fields that the user set on a dataclass of arguments, judging by their values."""
     if not dataclasses.is_dataclass(arguments) or isinstance(arguments, type):
         kind = type(arguments).__name__

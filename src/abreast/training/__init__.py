@@ -1,1 +1,1 @@
-"""What each worker of `abreast train` runs: the loop and its hooks."""
+"""The one training loop with its hooks, and what each worker of `abreast train` runs."""

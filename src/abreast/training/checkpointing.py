@@ -1,96 +1,96 @@
-"""The hook that saves checkpoints: by step, by time, on a signal and at the end."""
+"""The hook that saves checkpoints: when it is asked to, by time and on a signal."""
 
 import time
-from pathlib import Path
-from typing import TYPE_CHECKING
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
 from abreast.checkpoints.finding import Checkpoint
+from abreast.checkpoints.history import Entry
 from abreast.checkpoints.manager import CheckpointManager
 from abreast.checkpoints.manifest import Manifest
+from abreast.checkpoints.store import CheckpointStore
+from abreast.engine.engine import Engine
 from abreast.launcher import note_progress, stop_signal
+from abreast.options import Settings
 from abreast.parallel.update import StepResult
-from abreast.training.hook import Hook, Stopped
-from abreast.training.job import STREAMED_FILES
-from abreast.training.outputs import write_model
-
-if TYPE_CHECKING:
-    from abreast.training.loop import Loop
+from abreast.training.hook import Hook, LoopState, Stopped
+from abreast.training.run_folder import RunFolder
 
 
 class Checkpointing(Hook):
-    def __init__(self, loop: "Loop") -> None:
-        super().__init__(loop)
-        limit, store = self.settings.save_total_limit, loop.attempt.store
-        self.manager = CheckpointManager(loop.engine.state, loop.ranks, store, limit, self._on_saved)
-        self._record = loop.attempt.record
-        self._saved_at = time.monotonic()
+    """A front end's subclass says what a checkpoint holds, and what is written beside it."""
 
-    def resume(self, start: Checkpoint) -> None:
-        history, notices = self.manager.restore(start, self.loop.folder.metrics)
-        if self.loop.ranks.rank == 0:
-            self.loop.logger.history = history
-            self.loop.notify(*notices)
-        for hook in self.loop.hooks:
+    def __init__(
+        self, engine: Engine, store: CheckpointStore, settings: Settings, *, in_background: bool
+    ) -> None:
+        self.engine, self.ranks, self.settings = engine, engine.runner.ranks, settings
+        limit = settings.save_total_limit
+        self.manager = CheckpointManager(engine.state, self.ranks, store, limit, self.on_saved)
+        self.stateful: Sequence[Hook] = ()
+        """The hooks whose state goes into each checkpoint."""
+        self._in_background, self._saved_at = in_background, time.monotonic()
+        is_timed = settings.save_strategy != "no" or "save_minutes" in settings.model_fields_set
+        self._seconds_apart = 60 * settings.save_minutes if is_timed else 0
+
+    @property
+    @abstractmethod
+    def history(self) -> list[Entry]:
+        """What the run has logged."""
+
+    @abstractmethod
+    def best_step(self) -> int | None:
+        """Return the step whose checkpoint must outlast `save_total_limit`."""
+
+    def is_due(self, state: LoopState) -> bool:
+        """Whether `save_strategy` asks for a checkpoint now."""
+        return False
+
+    def on_saved(self, manifest: Manifest, deleted: list[int]) -> None:
+        """Called when a checkpoint is complete, perhaps on another thread, with the steps that made room."""
+
+    def resume(self, start: Checkpoint) -> list[str]:
+        """Restore the engine, the history and the hooks. Returns notices for the user."""
+        self.history[:], notices = self.manager.restore(start, RunFolder(self.settings.output_dir).metrics)
+        for hook in self.stateful:
             hook.load_state_dict(start.state)
+        return notices
 
-    def after_step(self, result: StepResult) -> None:
-        loop, settings = self.loop, self.settings
+    def after_step(self, state: LoopState, result: StepResult) -> None:
+        self._save_if_needed(state, routine=self.is_due(state))
+
+    def after_epoch(self, state: LoopState) -> None:
+        if not state.should_stop:  # a signal may have come during the epoch's evaluation
+            self._save_if_needed(state, routine=False)
+
+    def after_training(self, state: LoopState) -> None:
+        self.manager.close()
+
+    def _save_if_needed(self, state: LoopState, *, routine: bool) -> None:
         self.manager.check()
-        saves = settings.save_strategy != "no"
-        saves_by_time = saves or "save_minutes" in settings.model_fields_set
-        overdue = saves_by_time and 0 < 60 * settings.save_minutes < time.monotonic() - self._saved_at
-        stopping, overdue = loop.ranks.any_rank([stop_signal() is not None, overdue])
-        is_last = loop.step == self.schedule.steps
-        routine = (saves and is_last) or self.schedule.is_due(
-            loop.step, settings.save_strategy, settings.save_steps
-        )
-        if routine or overdue or stopping:
-            self.save(routine, in_background=not (stopping or is_last))
-        if stopping:
+        is_overdue = 0 < self._seconds_apart < time.monotonic() - self._saved_at
+        is_signalled, is_overdue = self.ranks.any_rank([stop_signal() is not None, is_overdue])
+        self._in_background &= not (is_signalled or state.should_stop)  # nothing is left to overlap with
+        if (routine or is_overdue or is_signalled) and self.manager.saved_step != state.step:
+            self.request_save(routine)
+        if is_signalled:
             self.manager.close()
-            loop.measure_ranks()
-            loop.report("stopped", step=loop.step)
-            raise Stopped
+            raise Stopped(next(filter(None, self.ranks.gather(stop_signal()))))
 
-    def after_training(self) -> None:
-        if self.settings.save_strategy != "no":
-            self.save(routine=True, in_background=False)
-        self.manager.close()
-        self.loop.engine.state.release_optimizer()
+    def request_save(self, routine: bool) -> None:
+        self.save(routine)
 
-    def save_for_repair(self) -> None:
-        """Save after a stream has failed. This checkpoint resumes even if the streamed files have changed."""
-        settings, step = self.settings, self.loop.step
-        identity = {name: value for name, value in self._record["identity"].items() if name != STREAMED_FILES}
-        self._record, self.manager.saved_step = self._record | {"identity": identity}, None
-        self.save(
-            self.schedule.is_due(step, settings.save_strategy, settings.save_steps), in_background=False
-        )
-        self.manager.close()
-
-    def save(self, routine: bool, *, in_background: bool = True) -> None:
-        """Save this step, once. A `routine` checkpoint is one that `save_strategy` asks for, and is kept."""
-        loop = self.loop
-        if self.manager.saved_step == loop.step:
-            return
-        sections = {"run": self._record, **loop.steps.state_dict()}
-        for hook in loop.hooks:
+    def save(self, routine: bool, *, wait: bool = False) -> bool:
+        """Save this step, and return False if it is saved already. A `routine` checkpoint is kept."""
+        if self.manager.saved_step == self.engine.state.progress.steps:
+            return False
+        sections: dict[str, Any] = {}
+        for hook in self.stateful:
             sections |= hook.state_dict()
+        in_background = self._in_background and not wait
         self.manager.save(
-            sections,
-            loop.logger.history,
-            routine=routine,
-            best=loop.evaluation.history.best_step if self.settings.load_best_model_at_end else None,
-            in_background=in_background and loop.job.plan.saves_in_background,
+            sections, self.history, routine=routine, best=self.best_step(), in_background=in_background
         )
         self._saved_at = time.monotonic()
-        if routine and loop.attempt.model_stage and loop.step < self.schedule.steps:
-            folder = Path(loop.attempt.model_stage, f"model-{loop.step}")
-            write_model(loop.engine, loop.model, loop.job, folder)
-            loop.report("model", step=loop.step, folder=str(folder))
         note_progress(step=False)
-
-    def _on_saved(self, manifest: Manifest, deleted: list[int]) -> None:
-        store = self.manager.store
-        if manifest.routine and not store.is_remote:
-            self.loop.report("checkpoint", step=manifest.step, folder=str(store.folder(manifest.step)))
+        return True

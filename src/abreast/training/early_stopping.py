@@ -1,39 +1,42 @@
-"""The hooks that act on evaluations: one stops a run that no longer improves, one keeps its best model."""
+"""The hook that acts on evaluations: it keeps the best model, and stops a run that no longer improves."""
 
+from abreast.options import Settings
 from abreast.parallel.update import StepResult
-from abreast.training.evaluation import prefixed
-from abreast.training.hook import Hook
-
-
-class EarlyStopping(Hook):
-    def before_training(self) -> None:
-        history, patience = self.loop.evaluation.history, self.settings.early_stopping_patience
-        if patience is not None and history.evaluations_without_gain >= patience:
-            self.loop.notify(f"Stopping early: the best evaluation was at step {history.best_step}.")
-            self.loop.is_done = True
-
-    def after_step(self, result: StepResult) -> None:
-        self.before_training()
+from abreast.training.checkpointing import Checkpointing
+from abreast.training.evaluation import Evaluator, prefixed
+from abreast.training.events import Events
+from abreast.training.hook import Hook, LoopState
 
 
 class BestModel(Hook):
-    """Saves a checkpoint at each best evaluation, and ends with its weights if that is asked for."""
+    def __init__(
+        self, settings: Settings, evaluator: Evaluator, checkpointing: Checkpointing, events: Events
+    ) -> None:
+        self._settings, self._evaluator, self._events = settings, evaluator, events
+        self._checkpointing = checkpointing
 
-    def before_training(self) -> None:
-        asked = self.settings.save_strategy == "best"
-        is_best = self.loop.evaluation.history.best_step == self.loop.step
-        if is_best and (asked or self.settings.load_best_model_at_end):
-            self.loop.checkpointing.save(routine=asked)
+    def before_training(self, state: LoopState) -> None:
+        settings, history = self._settings, self._evaluator.history
+        asked, patience = settings.save_strategy == "best", settings.early_stopping_patience
+        if history.best_step == state.step and (asked or settings.load_best_model_at_end):
+            self._checkpointing.save(routine=asked, wait=state.should_stop)
+        if patience is not None and history.evaluations_without_gain >= patience:
+            self._events.notify(f"Stopping early: the best evaluation was at step {history.best_step}.")
+            state.should_stop = True
 
-    def after_step(self, result: StepResult) -> None:
-        self.before_training()
+    def after_step(self, state: LoopState, result: StepResult) -> None:
+        self.before_training(state)
 
-    def after_training(self) -> None:
-        loop, history = self.loop, self.loop.evaluation.history
-        if not self.settings.load_best_model_at_end:
+    def after_training(self, state: LoopState) -> None:
+        history = self._evaluator.history
+        if not self._settings.load_best_model_at_end:
             return
         best = history.best_step
-        if best is not None and best != loop.step and (notice := loop.checkpointing.manager.load_best(best)):
-            loop.notify(notice)
+        if (
+            best is not None
+            and best != state.step
+            and (notice := self._checkpointing.manager.load_best(best))
+        ):
+            self._events.notify(notice)
             return
-        loop.evaluation.summary = {"best_step": best, **prefixed("eval", history.best_metrics)}
+        self._evaluator.summary = {"best_step": best, **prefixed("eval", history.best_metrics)}

@@ -3,16 +3,20 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from abreast.engine.builder import PlannedEngine
 from abreast.errors import UsageError, did_you_mean
 from abreast.options import Settings
 from abreast.parallel.update import StepResult, diverged
-from abreast.training.hook import Hook
+from abreast.tasks.base import Task
+from abreast.tasks.examples import Examples
+from abreast.tasks.text.rows import Split
+from abreast.training.events import Events
+from abreast.training.hook import Hook, LoopState
+from abreast.training.job import Attempt
 from abreast.training.measuring import measure
-
-if TYPE_CHECKING:
-    from abreast.training.loop import Loop
+from abreast.training.metrics_logger import MetricsLogger
 
 
 def followed_metric(settings: Settings) -> str:
@@ -49,68 +53,70 @@ class EvaluationHistory:
 
 
 class Evaluator(Hook):
-    def __init__(self, loop: "Loop") -> None:
-        super().__init__(loop)
+    def __init__(
+        self,
+        attempt: Attempt,
+        engine: PlannedEngine[Task],
+        examples: Mapping[Split, Examples],
+        logger: MetricsLogger,
+        events: Events,
+    ) -> None:
+        self._job, self._record, self._settings = attempt.job, attempt.record, attempt.job.settings
+        self._engine, self._examples, self.logger, self._events = engine, examples, logger, events
         self.history = EvaluationHistory()
         self.summary: dict[str, Any] = {}
         """The figures of the model that is saved, for `summary.json`."""
 
-    def before_training(self) -> None:
+    def before_training(self, state: LoopState) -> None:
         # A checkpoint is taken before its step's evaluation, so a resumed run may still owe that.
-        is_due = self._is_due() if self.loop.step else self.settings.eval_on_start
-        if is_due:
-            self._evaluate()
+        if self._is_due(state.step) if state.step else self._settings.eval_on_start:
+            self._evaluate(state.step)
 
-    def after_step(self, result: StepResult) -> None:
-        if self._is_due():
-            self._evaluate()
+    def after_step(self, state: LoopState, result: StepResult) -> None:
+        if self._is_due(state.step):
+            self._evaluate(state.step)
 
-    def after_training(self) -> None:
-        if "validation" in self.loop.examples:
-            self._evaluate()
+    def after_training(self, state: LoopState) -> None:
+        if "validation" in self._examples:
+            self._evaluate(state.step)
             self.summary = prefixed("eval", self.history.last_metrics)
 
     def state_dict(self) -> dict[str, Any]:
         return {"patience": asdict(self.history)}
 
     def load_state_dict(self, sections: dict[str, Any]) -> None:
-        self.history, step = EvaluationHistory(**sections["patience"]), self.loop.step
-        if (
-            self.history.last_step == step
-            and sections["run"]["outputs"] != self.loop.attempt.record["outputs"]
-        ):
+        self.history, step = EvaluationHistory(**sections["patience"]), self._engine.state.progress.steps
+        if self.history.last_step == step and sections["run"]["outputs"] != self._record["outputs"]:
             self.history.last_step = None  # that evaluation measured something else
-            self.loop.logger.forget_evaluation(step)
+            self.logger.forget_evaluation(step)
 
-    def _is_due(self) -> bool:
-        every = self.settings.eval_steps or self.settings.logging_steps
-        return self.schedule.is_due(self.loop.step, self.settings.eval_strategy, every)
+    def _is_due(self, step: int) -> bool:
+        every = self._settings.eval_steps or self._settings.logging_steps
+        return self._job.schedule.is_due(step, self._settings.eval_strategy, every)
 
-    def _evaluate(self) -> None:
-        loop = self.loop
-        if self.history.last_step == loop.step:
+    def _evaluate(self, step: int) -> None:
+        if self.history.last_step == step:
             return
-        with loop.logger.paused():
-            loop.report("phase", text="evaluating")
-            metrics = measure(
-                loop.task, loop.engine, loop.examples["validation"], loop.job.compute_metrics
-            ).metrics
+        with self.logger.meter.paused():
+            self._events.report("phase", text="evaluating")
+            task, examples = self._engine.objective, self._examples["validation"]
+            metrics = measure(task, self._engine, examples, self._job.compute_metrics).metrics
         if not math.isfinite(metrics["loss"]):
-            raise diverged("validation loss", loop.step, loop.job.plan.precision)
-        loop.logger.log(loop.step, prefixed("eval", metrics))
-        self._record(metrics)
+            raise diverged("validation loss", step, self._job.plan.precision)
+        self.logger.log(step, prefixed("eval", metrics))
+        self._note(step, metrics)
 
-    def _record(self, metrics: dict[str, float]) -> None:
-        history, name = self.history, followed_metric(self.settings)
+    def _note(self, step: int, metrics: dict[str, float]) -> None:
+        history, name = self.history, followed_metric(self._settings)
         require_measured(name, metrics)
-        greater_is_better = rises_when_better(self.settings, self.loop.task.metrics)
-        history.last_step, history.last_metrics = self.loop.step, metrics
+        greater_is_better = rises_when_better(self._settings, self._job.task.metrics)
+        history.last_step, history.last_metrics = step, metrics
         gain = math.inf
         if name in history.best_metrics:
             gain = (metrics[name] - history.best_metrics[name]) * (1 if greater_is_better else -1)
         if gain > 0:
-            history.best_step, history.best_metrics = self.loop.step, metrics
-        if gain > self.settings.early_stopping_threshold:
+            history.best_step, history.best_metrics = step, metrics
+        if gain > self._settings.early_stopping_threshold:
             history.evaluations_without_gain = 0
         else:
             history.evaluations_without_gain += 1

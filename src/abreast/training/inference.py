@@ -5,13 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from abreast.cluster.devices import configure_kernels, limited_memory, release_memory
 from abreast.cluster.ranks import Ranks, join_ranks
 from abreast.data import TokenStore
+from abreast.engine.builder import PlannedEngine
 from abreast.engine.engine import Engine
-from abreast.engine.mechanics import Mechanics
 from abreast.errors import UsageError
 from abreast.launcher import send_event
 from abreast.models.loading import loading_device
@@ -19,19 +17,18 @@ from abreast.models.saving import load_generation_config
 from abreast.models.trained import TrainedModel
 from abreast.options import Precision
 from abreast.parallel.layout import Layout
-from abreast.planner.workload import setup_for
 from abreast.tasks.base import Task
 from abreast.tasks.examples import Examples
 from abreast.tasks.text.rows import Split
 from abreast.training.evaluation import prefixed
-from abreast.training.loop import Send
+from abreast.training.events import Send
 from abreast.training.measuring import ComputeMetrics, measure
 from abreast.training.outputs import prediction_rows
 
 
 @dataclass(frozen=True)
 class InferenceJob:
-    """It holds no secret, and its data only as paths into the cache."""
+    """The inputs of an evaluation worker: no secret, and the data only as paths into the cache."""
 
     task: Task
     model: TrainedModel
@@ -100,24 +97,9 @@ def _annotated(
 
 def _build_engine(job: InferenceJob, trained: TrainedModel, ranks: Ranks) -> tuple[Task, Engine]:
     model = _load(job, trained, ranks)
-    mechanics = Mechanics.verified(setup_for(model, job.task, ranks.kind, job.precision, job.layout), ranks)
-    task = job.task.using(mechanics.fast_paths)
-    if job.layout.strategy != "fsdp":
-        # DDP allocates the gradients as it starts, and refuses a model that has none.
-        trainable = [weight for weight in model.parameters() if weight.requires_grad]
-        model.requires_grad_(False)
-        min(trainable, key=torch.Tensor.numel).requires_grad_(True)
-    engine = Engine(
-        model,
-        optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0),  # it has no state, and never steps
-        loss=task.training_loss,
-        collate=task.collate,
-        length=task.size,
-        batch_size=job.batch_size,
-        seed=task.settings.seed,
-        mechanics=mechanics,
-    )
-    return task, engine
+    seed = job.task.settings.seed
+    engine = PlannedEngine(model, job.task, job.precision, job.layout, batch_size=job.batch_size, seed=seed)
+    return engine.objective, engine
 
 
 def _load(job: InferenceJob, trained: TrainedModel, ranks: Ranks) -> Any:

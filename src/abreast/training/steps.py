@@ -1,77 +1,80 @@
 """Where the steps of `train` come from: a permutation of a table, a mixture, or a stream."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
+from abreast.engine.builder import PlannedEngine
 from abreast.engine.engine import Step
 from abreast.engine.examples import LazyExample
+from abreast.tasks.base import Task
+from abreast.tasks.examples import Examples
+from abreast.tasks.text.rows import Split
 from abreast.training.cursors import Cursor, StreamCursor, TableCursor
-
-if TYPE_CHECKING:
-    from abreast.training.loop import Loop
+from abreast.training.job import Attempt
+from abreast.training.loop import StepSource
 
 _STEPS_REMEMBERED = 4096
 """The log is written once the device has finished a step, which is after later ones were drawn."""
 
 
-class Steps:
+class Steps(StepSource):
     """A permutation of the cached examples for each epoch. The engine stores how far it has come."""
 
-    def __init__(self, loop: "Loop") -> None:
-        self.loop, self.schedule = loop, loop.job.schedule
+    def __init__(
+        self, attempt: Attempt, engine: PlannedEngine[Task], examples: Mapping[Split, Examples]
+    ) -> None:
+        self.job, self.schedule, self.engine, self.examples = (
+            attempt.job,
+            attempt.job.schedule,
+            engine,
+            examples,
+        )
 
-    def __iter__(self) -> Iterator[Step]:
-        engine = self.loop.engine
-        for epoch in itertools.count(engine.state.progress.epoch):
-            yield from engine.steps(self.loop.examples["train"].in_epoch(epoch), epoch)
+    def epochs(self) -> Iterable[int]:
+        return itertools.count(self.engine.state.progress.epoch)
+
+    def steps(self, epoch: int) -> Iterator[Step]:
+        return self.engine.steps(self.examples["train"].in_epoch(epoch), epoch)
 
     def figures(self, step: int) -> dict[str, float]:
         """Return what the log says of the data after a recent step."""
         return {"epoch": self.schedule.epochs_at(step)}
 
     def summary(self) -> dict[str, Any]:
-        return {"epochs": self.figures(self.loop.step)["epoch"]}
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the sections of a checkpoint's manifest."""
-        return {}
-
-    def close(self) -> None:
-        """Stop reading ahead."""
+        return {"epochs": self.figures(self.engine.state.progress.steps)["epoch"]}
 
 
 class MixedSteps(Steps):
     """Takes each example from the source that is furthest behind its share. A stream is a mixture of one."""
 
-    def __init__(self, loop: "Loop") -> None:
-        super().__init__(loop)
-        settings, start = loop.settings, loop.attempt.start
+    def __init__(
+        self, attempt: Attempt, engine: PlannedEngine[Task], examples: Mapping[Split, Examples]
+    ) -> None:
+        super().__init__(attempt, engine, examples)
+        settings, start = attempt.job.settings, attempt.start
         weights = settings.train_weights or [1]
         self._shares = [weight / sum(weights) for weight in weights]
         fresh = {"cursor": None, "examples": 0, "tokens": 0, "epochs": 0.0}
         self._sources: list[dict[str, Any]] = start.state["sources"] if start else [fresh] * len(weights)
         """As they were after the last step that was drawn whole."""
-        self._cursors = self._open([source["cursor"] for source in self._sources])
+        self._cursors: Sequence[Cursor] = [
+            StreamCursor(attempt.stream_address, engine.runner.ranks, settings, number, source["cursor"])
+            for number, source in enumerate(self._sources if attempt.job.is_streamed else ())
+        ]
         self._figures: dict[int, dict[str, float]] = {}
         self._remember(start.step if start else 0)
 
-    def _open(self, states: list[Any]) -> Sequence[Cursor]:
-        loop, settings = self.loop, self.loop.settings
-        if loop.job.is_streamed:
-            address = loop.attempt.stream_address
-            return [StreamCursor(address, loop.ranks, settings, n, state) for n, state in enumerate(states)]
-        return []
-
-    def __iter__(self) -> Iterator[Step]:
+    def steps(self, epoch: int) -> Iterator[Step]:
+        """Yield steps without end, since each source counts its own epochs."""
         if not self._cursors:  # only now, since the task may have annotated the examples
-            examples, settings = self.loop.examples["train"], self.loop.settings
+            examples, settings = self.examples["train"], self.job.settings
             bounds = itertools.pairwise(itertools.accumulate(examples.store.metadata["sources"], initial=0))
             self._cursors = [
                 TableCursor(examples, range(*rows), settings, number, self._sources[number]["cursor"])
                 for number, rows in enumerate(bounds)
             ]
-        for step in itertools.count(self.loop.step + 1):
+        for step in itertools.count(self.engine.state.progress.steps + 1):
             examples_of_step = self._draw()
             self._remember(step)
             yield Step(examples_of_step, 0, sum(source["examples"] for source in self._sources))
@@ -89,7 +92,7 @@ class MixedSteps(Steps):
             ]
             number = behind.index(max(behind))
             cursor, source = cursors[number], sources[number]
-            drawn.append(LazyExample([cursor.take()], 0, self.loop.task.size))
+            drawn.append(LazyExample([cursor.take()], 0, self.engine.objective.size))
             source["examples"] += 1
             source["tokens"] += drawn[-1].size.tokens
         for source, cursor in zip(sources, cursors, strict=True):
@@ -103,7 +106,7 @@ class MixedSteps(Steps):
         figures = {
             "epoch": self.schedule.epochs_at(step) if is_counted else min(s["epochs"] for s in sources)
         }
-        for number, source in enumerate(sources if self.loop.settings.train_weights else ()):
+        for number, source in enumerate(sources if self.job.settings.train_weights else ()):
             figures |= {f"source_{number}_{name}": source[name] for name in ("tokens", "epochs")}
         self._figures[step] = figures
         self._figures.pop(step - _STEPS_REMEMBERED, None)
@@ -114,9 +117,7 @@ class MixedSteps(Steps):
     def summary(self) -> dict[str, Any]:
         sources = [
             {"name": name, "share": share, **{key: source[key] for key in ("examples", "tokens", "epochs")}}
-            for name, share, source in zip(
-                self.loop.job.source_names, self._shares, self._sources, strict=True
-            )
+            for name, share, source in zip(self.job.source_names, self._shares, self._sources, strict=True)
         ]
         return super().summary() | {"sources": sources}
 
@@ -127,7 +128,3 @@ class MixedSteps(Steps):
         for cursor in self._cursors:
             if isinstance(cursor, StreamCursor):
                 cursor.close()
-
-
-def steps_for(loop: "Loop") -> Steps:
-    return MixedSteps(loop) if loop.job.is_streamed or loop.settings.train_weights else Steps(loop)

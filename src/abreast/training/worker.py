@@ -1,50 +1,45 @@
-"""What each worker of `abreast.train` does: build the model and its Engine, train, write the outputs."""
+"""What each worker of `abreast.train` does: build the model, its engine and its hooks, train, and save."""
 
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from abreast.cluster.devices import configure_kernels, limited_memory, peak_memory_bytes, trim_heap_eagerly
+from abreast.cluster.devices import configure_kernels, limited_memory, trim_heap_eagerly
 from abreast.cluster.ranks import join_ranks
-from abreast.engine.engine import Engine, Step
-from abreast.engine.mechanics import Mechanics
-from abreast.fast_paths.remaining_run import RemainingRun
-from abreast.launcher import defer_stops, send_event
+from abreast.engine.builder import PlannedEngine, StepsAhead
+from abreast.launcher import send_event
 from abreast.models.loading import build_meta_model, build_model, loading_device
 from abreast.parallel.layout import OutOfMemoryError
 from abreast.parallel.randomness import epoch_order
-from abreast.parallel.splitting import Splitter
 from abreast.planner.memory import should_trim_heap
-from abreast.planner.workload import setup_for
 from abreast.tasks.base import Task
 from abreast.tasks.examples import Examples
-from abreast.training.checkpointing import Checkpointing
 from abreast.training.cursors import StreamError
-from abreast.training.early_stopping import BestModel, EarlyStopping
+from abreast.training.early_stopping import BestModel
 from abreast.training.evaluation import Evaluator, prefixed
-from abreast.training.hook import Stopped
+from abreast.training.events import Events, Send
+from abreast.training.hook import Hook, Stopped
 from abreast.training.job import Attempt
+from abreast.training.loop import run_loop
 from abreast.training.measuring import measure, require_predictions
+from abreast.training.meter import Meter
 from abreast.training.metrics_logger import MetricsLogger
 from abreast.training.optimizers import build_optimizer, build_scheduler
 from abreast.training.outputs import prediction_rows, write_model, write_predictions
+from abreast.training.run_checkpoints import RunCheckpoints
 from abreast.training.run_folder import RunFolder
-from abreast.training.steps import steps_for
-
-Send = Callable[[dict[str, Any]], None]
+from abreast.training.steps import MixedSteps, Steps
 
 
 def train_on_this_rank(attempt: Attempt, send: Send = send_event) -> dict[str, Any] | None:
     """Return the summary, or None if a signal stopped the run. `send` passes an event to the launcher."""
     try:
         with limited_memory(join_ranks().device, attempt.job.settings.memory_limit):
-            return Loop(attempt, send).run()
+            return TrainingRun(attempt, send).run()
     except Stopped:
         return None
     except OutOfMemoryError as error:
@@ -52,34 +47,31 @@ def train_on_this_rank(attempt: Attempt, send: Send = send_event) -> dict[str, A
         raise
 
 
-class Loop:
+class TrainingRun:
     def __init__(self, attempt: Attempt, send: Send) -> None:
-        self.attempt, self.job, self.settings, self._send = attempt, attempt.job, attempt.job.settings, send
+        self.attempt, self.job, self.settings = attempt, attempt.job, attempt.job.settings
         self.ranks, self.folder = join_ranks(), RunFolder(self.settings.output_dir)
+        self.events = events = Events(self.ranks, send)
         self.examples = {
             split: Examples(store, self.settings.seed) for split, store in self.job.stores.items()
         }
         configure_kernels(deterministic=self.settings.full_determinism, tf32=self.settings.tf32)
         if should_trim_heap(self.settings, attempt.layout):
             trim_heap_eagerly(self.ranks.device)
-        self.steps = steps_for(self)
         self.model = self._build_model()
-        mechanics = self._choose_mechanics()
-        self.task = self.job.task.using(mechanics.fast_paths)
-        self.engine = self._build_engine(mechanics)
-        self.engine.runner.statistics, self.engine.runner.step_loss = (
-            len(self.task.statistics),
-            self.task.step_loss,
-        )
-        self.engine.on_notice = self.notify
-        self.is_done = False
-        self.logger, self.checkpointing, self.evaluation = (
-            MetricsLogger(self),
-            Checkpointing(self),
-            Evaluator(self),
-        )
+        self.engine = engine = self._build_engine()
+        self.task, engine.on_notice = engine.objective, events.notify
+        events.notify(*engine.runner.mechanics.fast_paths.notices)
+        events.report("fast paths", paths=engine.fast_paths)
+        kind = MixedSteps if self.job.is_streamed or self.settings.train_weights else Steps
+        self.steps, self.meter = kind(attempt, engine, self.examples), Meter(engine)
+        self.logger = MetricsLogger(self.job, self.meter, self.steps, events)
+        self.evaluator = evaluator = Evaluator(attempt, engine, self.examples, self.logger, events)
+        self.checkpoints = checkpoints = RunCheckpoints(engine, attempt, evaluator, events, self._write_model)
+        checkpoints.stateful = [checkpoints, self.steps, self.meter, evaluator]
+        best = BestModel(self.settings, evaluator, checkpoints, events)
         # A checkpoint comes before its step's evaluation, which may be long.
-        self.hooks = [self.logger, self.checkpointing, self.evaluation, BestModel(self), EarlyStopping(self)]
+        self.hooks: list[Hook] = [self.meter, self.logger, checkpoints, evaluator, best]
 
     def _build_model(self) -> Any:
         model_spec, precision = self.job.model_spec, self.job.plan.precision
@@ -88,7 +80,7 @@ class Loop:
             device = loading_device(self.attempt.layout.strategy, self.ranks.device)
             model, notices = build_model(model_spec, precision, device)
             if not self.attempt.start:
-                self.notify(*notices)
+                self.events.notify(*notices)
         additions = self.ranks.gather(getattr(model, "additions", None))[0] if self.settings.lora_r else None
         if model is None:  # rank 0 will send it its shards
             model = build_meta_model(model_spec, precision, additions)
@@ -96,83 +88,53 @@ class Loop:
             model.generation_config.update(**self.ranks.gather(model.generation_config.to_dict())[0])
         return model
 
-    def _choose_mechanics(self) -> Mechanics:
-        setup = setup_for(
-            self.model, self.job.task, self.ranks.kind, self.job.plan.precision, self.attempt.layout
-        )
-        mechanics = Mechanics.verified(replace(setup, remaining=self._remaining_run()), self.ranks)
-        self.notify(*mechanics.fast_paths.notices)
-        self.report("fast paths", paths=mechanics.fast_paths.as_json())
-        return mechanics
-
-    def _remaining_run(self) -> RemainingRun:
-        schedule, start = self.job.schedule, self.attempt.start
-        fixed_cost = self.ranks.kind.micro_batch_cost(sum(each.numel() for each in self.model.parameters()))
-        return RemainingRun(
-            self.examples["train"],
-            schedule.batch_size,
+    def _build_engine(self) -> PlannedEngine[Task]:
+        settings, schedule, plan, start = self.settings, self.job.schedule, self.job.plan, self.attempt.start
+        warmup_steps, left = (
+            schedule.in_steps(settings.warmup_steps),
             schedule.steps - (start.step if start else 0),
-            self.job.plan.mean_tokens,
-            Splitter(self.ranks.size, self.attempt.layout.micro_batch_tokens, fixed_cost),
         )
-
-    def _build_engine(self, mechanics: Mechanics) -> Engine:
-        settings, schedule = self.settings, self.job.schedule
-        warmup_steps = schedule.in_steps(settings.warmup_steps)
-        return Engine(
+        return PlannedEngine(
             self.model,
+            self.job.task,
+            plan.precision,
+            self.attempt.layout,
+            batch_size=schedule.batch_size,
+            ahead=StepsAhead(self.examples["train"], left, plan.mean_tokens),
             optimizer=functools.partial(build_optimizer, settings, self.model),
             scheduler=functools.partial(build_scheduler, settings, schedule.steps, warmup_steps),
-            loss=self.task.training_loss,
-            collate=self.task.collate,
-            length=self.task.size,
-            batch_size=schedule.batch_size,
             shuffle=settings.shuffle,
             max_grad_norm=settings.max_grad_norm,
             seed=settings.seed,
-            mechanics=mechanics,
         )
 
-    @property
-    def step(self) -> int:
-        return self.engine.state.progress.steps
-
     def run(self) -> dict[str, Any]:
-        self.annotate_examples()
+        self.precompute_reference_outputs()
         if self.job.compute_metrics:  # now, rather than at an evaluation that may be hours away
             require_predictions(
                 self.task, self.engine, self.examples.get("validation") or self.examples["test"]
             )
         if start := self.attempt.start:
-            self.checkpointing.resume(start)
-        for hook in self.hooks:
-            hook.before_training()
-        defer_stops()
-        with closing(self.steps):
-            self._train(iter(self.steps))
-        for hook in self.hooks:
-            hook.after_training()
+            self.events.notify(*self.checkpoints.resume(start))
+        try:
+            run_loop(self.engine, self.steps, self.hooks, self.job.schedule.steps)
+        except Stopped:
+            self.events.report("ranks", ranks=self.meter.by_rank())
+            self.events.report("stopped", step=self.engine.state.progress.steps)
+            raise
+        except StreamError as error:
+            if not (step := self.engine.state.progress.steps):
+                raise
+            self.checkpoints.save_for_repair()
+            saved = f"Step {step:,} is saved. Once that is put right, the same command resumes."
+            raise StreamError(f"{error}\n{saved}") from None
         return self._write_outputs()
 
-    def _train(self, steps: Iterator[Step]) -> None:
-        while self.step < self.job.schedule.steps and not self.is_done:
-            try:
-                step = next(steps)
-            except StreamError as error:
-                if not self.step:
-                    raise
-                self.checkpointing.save_for_repair()
-                saved = f"Step {self.step:,} is saved. Once that is put right, the same command resumes."
-                raise StreamError(f"{error}\n{saved}") from None
-            result = self.engine.train_step(step)
-            for hook in self.hooks:
-                hook.after_step(result)
-
-    def annotate_examples(self) -> None:
+    def precompute_reference_outputs(self) -> None:
         """Let the task run the model as it was built, as dpo does for its reference."""
         if type(self.task).precompute_reference_outputs is Task.precompute_reference_outputs:
             return
-        self.report("phase", text="running the untrained model")
+        self.events.report("phase", text="running the untrained model")
         schedule, run = self.job.schedule, [self.attempt.record.get("identity"), self.job.plan.precision]
         for split, examples in self.examples.items():
             needed = np.arange(len(examples))
@@ -189,54 +151,29 @@ class Loop:
                 self.engine, examples, needed.tolist(), file
             )
 
+    def _write_model(self, folder: Path) -> list[str]:
+        return write_model(self.engine, self.model, self.job, folder)
+
     def _write_outputs(self) -> dict[str, Any]:
-        self.report("phase", text="saving")
-        self.notify(*write_model(self.engine, self.model, self.job, self.folder.path))
+        self.events.report("phase", text="saving")
+        self.events.notify(*self._write_model(self.folder.path))
         test_metrics = self._predict() if "test" in self.examples else {}
-        schedule, plan = self.job.schedule, self.job.plan
-        summary = {
-            "steps": self.step,
-            **self.steps.summary(),
-            "batch_size": schedule.batch_size,
-            "devices": self.ranks.size,
-            "precision": plan.precision,
-            **asdict(self.engine.runner.layout),
-            "fast_paths": self.engine.fast_paths,
-            "train_tokens": self.logger.totals.tokens,
-            "train_seconds": self.logger.totals.seconds,
-            "predicted_memory_bytes": plan.memory.total,
-            "peak_memory_bytes": max(rank["peak_memory_bytes"] for rank in self.measure_ranks()),
-            "resumed_from_step": self.attempt.start and self.attempt.start.step,
-            **self.evaluation.summary,
-            **prefixed("test", test_metrics),
-        }
+        start = self.attempt.start
+        self.events.report("ranks", ranks=self.meter.by_rank())
+        summary = self.meter.summary(self.job.plan, self.job.schedule.batch_size, start and start.step)
+        summary |= self.steps.summary() | self.evaluator.summary | prefixed("test", test_metrics)
         if self.ranks.rank == 0:
             self.folder.finish(summary)
         return summary
 
     def _predict(self) -> dict[str, float]:
-        self.report("phase", text="predicting")
+        self.events.report("phase", text="predicting")
         compute_metrics = self.job.compute_metrics
         evaluation = measure(self.task, self.engine, self.examples["test"], compute_metrics, predict=True)
         if evaluation.predictions is None:
-            self.notify(
+            self.events.notify(
                 "Plain text, or a task without predict, has nothing to predict: the test data is only scored."
             )
         elif self.ranks.rank == 0:
             write_predictions(self.folder.predictions, prediction_rows(evaluation, self.examples["test"]))
         return evaluation.metrics
-
-    def measure_ranks(self) -> list[dict[str, Any]]:
-        peak = {"peak_memory_bytes": peak_memory_bytes(self.ranks.device)}
-        ranks = self.ranks.gather(self.engine.runner.seconds() | peak)
-        self.report("ranks", ranks=ranks)
-        return ranks
-
-    def notify(self, *notices: str) -> None:
-        for text in notices:
-            self.report("notice", text=text)
-
-    def report(self, kind: str, **details: Any) -> None:
-        """Send an event to this node's launcher, which shows it and passes it to the trackers."""
-        if self.ranks.local_rank == 0:
-            self._send({"kind": kind, **details})

@@ -73,7 +73,7 @@ class _Save:
 
 
 class HubUploads:
-    """Only `finish` waits for the hub. Without `push_to_hub`, nothing here does anything."""
+    """Only `wait` and `finish` wait for the hub. Without `push_to_hub`, nothing here does anything."""
 
     def __init__(self, settings: Settings, output_dir: Path, notify: Callable[[str], None]) -> None:
         self._settings, self._output_dir, self._notify = settings, output_dir, notify
@@ -99,22 +99,31 @@ class HubUploads:
         shutil.rmtree(self.stage, ignore_errors=True)
         self._cleanup.close()
 
-    def model_saved(self, step: int, folder: Path) -> None:
-        """Queue a model for upload. `folder` is deleted once it is uploaded or a newer one replaces it."""
+    def model_saved(self, step: int, folder: Path, *, is_kept: bool = False) -> None:
+        """Queue a model in the place of any that waits. Unless it `is_kept`, `folder` is deleted afterwards."""
         self._drop(lambda save: save.kind == "model")
-        self._add(_Save("model", step, folder, is_ours=True))
+        self._add(
+            self._linked("model", step, folder) if is_kept else _Save("model", step, folder, is_ours=True)
+        )
 
     def checkpoint_saved(self, step: int, folder: Path) -> None:
         if not _wants_checkpoints(self._settings):
             return
         if self._settings.hub_strategy == "checkpoint":
             self._drop(lambda save: save.kind == "checkpoint")
-        save = _Save("checkpoint", step, folder, is_ours=False)
-        # Hard links keep the files past save_total_limit. Without them, we upload the folder itself.
+        self._add(self._linked("checkpoint", step, folder))
+
+    def _linked(self, kind: Literal["model", "checkpoint"], step: int, folder: Path) -> _Save:
+        """Hard links keep the files past save_total_limit. Without them, we upload the folder itself."""
         with suppress(OSError):
-            links = shutil.copytree(folder, self.stage / f"checkpoint-{step}", copy_function=os.link)
-            save = _Save("checkpoint", step, links, is_ours=True)
-        self._add(save)
+            links = shutil.copytree(folder, self.stage / f"{kind}-{step}", copy_function=os.link)
+            return _Save(kind, step, links, is_ours=True)
+        return _Save(kind, step, folder, is_ours=False)
+
+    def wait(self) -> None:
+        """Wait until every queued save is uploaded or has failed."""
+        if uploader := self._uploader:
+            uploader.join()
 
     def finish(self, summary: Mapping[str, Any], facts: Mapping[str, Any]) -> str | None:
         """Upload the model, and return its URL. `facts` holds the `task` and the `examples` by split."""
@@ -122,8 +131,7 @@ class HubUploads:
             return None
         self._notify("Uploading the model to the hub.")
         self._drop(lambda save: save.kind == "model")
-        if uploader := self._uploader:
-            uploader.join()
+        self.wait()
         try:
             self._upload_final_model(summary, facts)
         except Exception as error:

@@ -1,0 +1,67 @@
+"""Builds the Engine that follows a plan, for `train`, the Trainer and evaluation alike."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from torch import nn
+
+from abreast.cluster.ranks import join_ranks
+from abreast.engine.engine import Engine
+from abreast.engine.mechanics import Mechanics
+from abreast.engine.passes import Collate
+from abreast.fast_paths.remaining_run import RemainingRun
+from abreast.options import Precision
+from abreast.parallel.layout import Layout
+from abreast.parallel.splitting import Splitter
+from abreast.planner.workload import setup_for
+from abreast.tasks.objective import Objective
+
+ObjectiveT = TypeVar("ObjectiveT", bound=Objective)
+
+
+class StepsAhead(NamedTuple):
+    """What is left to train on. Compiling and CUDA graphs are used only where they repay their cost."""
+
+    examples: Sequence[Any]
+    steps: int
+    mean_tokens: float
+
+
+class PlannedEngine(Engine, Generic[ObjectiveT]):
+    """An Engine for an `Objective`, in the precision and the layout of a plan. Every rank builds one.
+
+    It tries the fast paths first. `objective` is then a copy that follows them. `options` are the Engine's.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        objective: ObjectiveT,
+        precision: Precision,
+        layout: Layout,
+        *,
+        batch_size: int,
+        ahead: StepsAhead | None = None,
+        **options: Any,
+    ) -> None:
+        ranks = join_ranks()
+        setup = setup_for(model, objective, ranks.kind, precision, layout)
+        if ahead:
+            fixed_cost = ranks.kind.micro_batch_cost(sum(weight.numel() for weight in model.parameters()))
+            splitter = Splitter(ranks.size, layout.micro_batch_tokens, fixed_cost)
+            remaining = RemainingRun(ahead.examples, batch_size, ahead.steps, ahead.mean_tokens, splitter)
+            setup = replace(setup, remaining=remaining)
+        self._planned = Mechanics.verified(setup, ranks)
+        self.objective = objective = objective.using(self._planned.fast_paths)
+        options["mechanics"] = self._planned
+        following = {"loss": objective.training_loss, "collate": objective.collate, "length": objective.size}
+        super().__init__(model, batch_size=batch_size, **{"optimizer": None, **following, **options})
+        self.runner.statistics, self.runner.step_loss = len(objective.statistics), objective.step_loss
+
+    def collate_with(self, collate: Collate) -> None:
+        """Make the batches of later steps with this, as a source does that reads them ahead."""
+        self._collate = collate
+
+    def _choose_mechanics(self, model: nn.Module, *, trains: bool) -> Mechanics:
+        return self._planned

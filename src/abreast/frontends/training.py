@@ -1,0 +1,295 @@
+"""`Trainer.train` on one rank: it plans the run, builds the engine and the hooks, and runs the loop."""
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers.trainer_callback import TrainerControl, TrainerState
+from transformers.trainer_utils import TrainOutput
+
+from abreast.checkpoints.finding import Checkpoint
+from abreast.cluster.ranks import join_ranks
+from abreast.cluster.signals import deferred_stops
+from abreast.engine.builder import PlannedEngine, StepsAhead
+from abreast.errors import UsageError
+from abreast.frontends.batching import Batching, choose_batching, has_fixed_batches
+from abreast.frontends.callbacks import Abandoned, Callbacks
+from abreast.frontends.checkpoints import TrainerCheckpoints, follows_metric
+from abreast.frontends.destinations import locked_on_every_node
+from abreast.frontends.fingerprint import fingerprinted
+from abreast.frontends.loaders import GlobalLoader
+from abreast.frontends.overrides import overrides, replaced
+from abreast.frontends.reading import host_generators_kept
+from abreast.frontends.record import RunRecord
+from abreast.frontends.resuming import StartFinder, from_first_rank
+from abreast.frontends.settings import hub_settings, settings_of
+from abreast.frontends.steps import StepLoader, StepShape
+from abreast.models.float16 import widened
+from abreast.options import Settings
+from abreast.planner.live import plan_for_model
+from abreast.planner.plan import Plan
+from abreast.reporting import HubUploads
+from abreast.training.hook import Stopped
+from abreast.training.loop import run_loop
+from abreast.training.meter import Meter
+
+_SHARDABLE = ("adamw_torch", "adamw_torch_fused", "sgd")
+_UNTRAINED = (
+    "The model was sharded under fsdp when the run failed, so it is back at the weights that it began with. "
+    "The trained ones are in the last checkpoint-N."
+)
+
+
+class Request(NamedTuple):
+    resume_from: Any
+    ignore_keys: list[str] | None
+    has_workers: bool
+    """Whether the other ranks only serve this call. If not, each goes on with its part of the model."""
+
+
+def train_on_this_rank(trainer: Any, request: Request) -> TrainOutput | Stopped | None:
+    """Every rank calls this. It returns rather than raises where all stop together, so the workers stay."""
+    try:
+        # In a search under a launcher, only the first rank knows the trial and its folder.
+        with replaced(trainer.args, output_dir=join_ranks().gather(trainer.args.output_dir)[0]):
+            return TrainerRun(trainer, request).run()
+    except Stopped as stop:
+        return stop
+    except Abandoned:
+        if not request.has_workers:
+            raise
+        return None  # the pool raises the error of the rank that has one
+
+
+class TrainerRun:
+    def __init__(self, trainer: Any, request: Request) -> None:
+        self._trainer, self._request, self._args, self._ranks = trainer, request, trainer.args, join_ranks()
+        self._settings, self._notices = settings_of(trainer.args)
+        self.checkpoints: TrainerCheckpoints
+        self.record: RunRecord
+        self._callbacks: Callbacks | None = None
+
+    def run(self) -> TrainOutput:
+        trainer, args, ranks = self._trainer, self._args, self._ranks
+        if trainer.engine is not None:
+            trainer.engine.close()
+        with ExitStack() as stack:
+            store = stack.enter_context(locked_on_every_node(args, self._settings, trainer._lock_owner))
+            loader, resume_from = self._loader(), self._request.resume_from
+            prints = stack.enter_context(
+                fingerprinted(trainer, loader, ranks.rank, resumes=bool(resume_from))
+            )
+            finder = StartFinder(args, trainer.model, prints, store, ranks.size, self._notices)
+            start = from_first_rank(ranks, lambda: finder.find(resume_from))
+            stack.enter_context(widened(trainer.model, is_mixed=self._settings.precision != "fp32"))
+            shape, batching, batch_size = self._steps(loader, start)
+            plan, engine = self._build_engine(batching, batch_size, shape, start)
+            stack.enter_context(self._closing(engine))
+            batching = replace(batching, objective=engine.objective)
+            source, meter = StepLoader(shape, batching, engine, trainer.state.num_train_epochs), Meter(engine)
+            engine.collate_with(source.collate)
+            self.record = record = RunRecord(trainer, engine, plan, batching, batch_size)
+            self.checkpoints = checkpoints = TrainerCheckpoints(
+                trainer, engine, store, self._settings, in_background=plan.saves_in_background
+            )
+            stack.callback(checkpoints.manager.close)
+            checkpoints.stateful = [source, meter, checkpoints]
+            checkpoints.begin(start, prints.current, self._notices)
+            engine.state.progress.epoch_size = shape.epoch_size
+            options = {"ignore_keys": self._request.ignore_keys, "counts_tokens": batching.counts_tokens}
+            callbacks = Callbacks(trainer, engine, source, meter, checkpoints, warn=record.warn, **options)
+            callbacks.agrees_on_errors = self._request.has_workers and engine.runner.strategy.lockstep
+            self._callbacks = callbacks
+            stack.enter_context(record.reporting(self._notices))
+            stack.enter_context(replaced(trainer, _run=self))
+            stack.enter_context(self._uploading())
+            stack.enter_context(host_generators_kept())
+            try:
+                with deferred_stops():
+                    run_loop(engine, source, [source, meter, callbacks, checkpoints], trainer.state.max_steps)
+            except Stopped:
+                record.tell(f"Stopped after step {trainer.state.global_step:,}, which is saved.")
+                raise
+            record.finish(meter)
+        return callbacks.output
+
+    def _loader(self) -> GlobalLoader:
+        trainer, args = self._trainer, self._args
+        trainer._train_batch_size = args.train_batch_size
+        # A step is drawn at random and then split by length. Its size decides what is dropped.
+        order = "sequential" if getattr(args, "train_sampling_strategy", None) == "sequential" else "random"
+        changes = {} if has_fixed_batches(trainer) else {"dataloader_drop_last": False}
+        with replaced(args, train_sampling_strategy=order, **changes), host_generators_kept():
+            torch.default_generator.manual_seed(args.seed)  # Accelerate's sampler takes its seed from there
+            trainer.callback_handler.train_dataloader = loader = trainer.get_train_dataloader()
+        return GlobalLoader(loader, args.seed if args.data_seed is None else args.data_seed, self._ranks)
+
+    def _steps(self, loader: GlobalLoader, start: Checkpoint | None) -> tuple[StepShape, Batching, int]:
+        """Decide the size of a step and how it is split, and begin the Trainer's state."""
+        trainer, args, ranks = self._trainer, self._args, self._ranks
+        per_device, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
+        if args.accelerator_config.split_batches:
+            if per_device % ranks.size:
+                raise UsageError(f"With split_batches, {ranks.size} devices must divide the batch's size.")
+            per_device //= ranks.size
+        batch_size = per_device * accumulation * ranks.size
+        if start and start.batch_size != batch_size:
+            batch_size = start.batch_size
+            self._notices.append(
+                f"The batch stays {batch_size} examples a step, as in the run that is resumed."
+            )
+        is_fixed, epoch = has_fixed_batches(trainer), start.state["epoch"] if start else 0
+        if not (is_fixed or loader.is_stream or len(set(ranks.gather(len(loader.reader.dataset)))) == 1):
+            raise UsageError("The ranks were given training data of different lengths. Give each all of it.")
+        if not loader.peek(epoch, 1):
+            raise UsageError("There is no step to take: the training data is empty.")
+        batching = choose_batching(trainer, loader, epoch, per_device, self._settings, ranks)
+        items = max(1, batch_size // per_device) if is_fixed else batch_size
+        shape = StepShape(loader, is_fixed, items, accumulation, args.dataloader_drop_last and not is_fixed)
+        if start and start.state["engine"]["progress"]["epoch_size"] != shape.epoch_size:
+            raise UsageError(f"{start.where} is of a run on other data or batches. Resume with the same.")
+        steps, epochs = shape.run_length(args)
+        trainer.state, trainer.control = (
+            TrainerState(train_batch_size=args.train_batch_size),
+            TrainerControl(),
+        )
+        trainer.state.is_hyper_param_search = ranks.gather(trainer._trial is not None)[0]
+        trainer.state.compute_steps(args, steps)
+        trainer.state.init_training_references(trainer, steps, epochs, trainer._trial)
+        return shape, batching, batch_size
+
+    def _build_engine(
+        self, batching: Batching, batch_size: int, shape: StepShape, start: Checkpoint | None
+    ) -> tuple[Plan, PlannedEngine]:
+        trainer, args, steps = self._trainer, self._args, self._trainer.state.max_steps
+        given = trainer.optimizer, trainer.lr_scheduler
+        if overrides(trainer, "create_optimizer", "create_optimizer_and_scheduler"):
+            trainer.create_optimizer_and_scheduler(num_training_steps=steps)
+        examples, left = (
+            [batching.example(unit) for unit in batching.sample],
+            steps - (start.step if start else 0),
+        )
+        units = -(-shape.items // batching.items_per_unit)
+        plan = plan_for_model(
+            trainer.model,
+            batching.objective,
+            examples,
+            self._narrowed_settings(batching),
+            self._ranks,
+            optimizer=self._optimizer_to_measure,
+            batch_size=units,
+            steps=left,
+            most_tokens=batching.most_tokens,
+        )
+        if not plan.fits:
+            raise UsageError(plan.verdict())
+        trainer.engine = engine = PlannedEngine(
+            trainer.model,
+            batching.objective,
+            plan.precision,
+            plan.layout,
+            batch_size=batch_size,
+            ahead=StepsAhead(examples, left, plan.mean_tokens)
+            if batching.objective.allowed_fast_paths
+            else None,
+            optimizer=lambda parameters: trainer.optimizer or trainer.create_optimizer(),
+            max_grad_norm=args.max_grad_norm,
+            seed=args.seed,
+            keep_initial_weights=self._request.has_workers,
+        )
+        trainer.optimizer = engine.optimizer
+        trainer.create_scheduler(num_training_steps=steps, optimizer=trainer.optimizer)
+        engine.state.scheduler = None if follows_metric(trainer.lr_scheduler) else trainer.lr_scheduler
+        trainer._built = (trainer.optimizer, trainer.lr_scheduler), given
+        handler = trainer.callback_handler
+        handler.model, handler.optimizer, handler.lr_scheduler = trainer.model, *trainer._built[0]
+        self._notices += [*plan.warnings, *engine.runner.mechanics.fast_paths.notices]
+        return plan, engine
+
+    def _narrowed_settings(self, batching: Batching) -> Settings:
+        trainer, settings = self._trainer, self._settings
+        changes: dict[str, Any] = {"context_parallel": 1}
+        is_quantized = any(not weight.is_floating_point() for weight in trainer.model.parameters())
+        if trainer.optimizer is not None:
+            if settings.strategy not in ("auto", "ddp") or settings.cpu_offload:
+                raise UsageError(
+                    "An optimizer that is built already holds the whole weights, so it cannot be sharded. "
+                    "Give optimizer_cls_and_kwargs instead, or use strategy ddp."
+                )
+            changes["strategy"] = "ddp"
+        elif settings.strategy == "auto" and (is_quantized or self._args.optim not in _SHARDABLE):
+            changes["strategy"] = "ddp"  # these need whole matrices
+        if not batching.objective.allowed_fast_paths:
+            changes |= {"compile": False, "cuda_graphs": False}
+            if settings.compile is True or settings.cuda_graphs is True:
+                self._notices.append(
+                    "torch_compile and cuda_graphs need a stock text model, collator and loss, so they are off."
+                )
+        if not batching.counts_tokens:
+            changes["micro_batch_tokens"] = None
+            asked = {"micro_batch_tokens": settings.micro_batch_tokens}
+            asked["include_num_input_tokens_seen"] = self._args.include_num_input_tokens_seen not in (
+                "no",
+                False,
+            )
+            self._notices += [
+                f"{name} has no effect, since these batches are not measured in tokens."
+                for name in filter(asked.get, asked)
+            ]
+        return settings.model_copy(update=changes)
+
+    def _optimizer_to_measure(self, model: nn.Module) -> torch.optim.Optimizer:
+        """Build an optimizer like the run's for the plan's small model, to measure its state."""
+        trainer = self._trainer
+        if (built := trainer.optimizer) is not None:
+            has_moments = not isinstance(built, torch.optim.SGD)
+            kind = torch.optim.AdamW if has_moments else torch.optim.SGD
+            options = {"fused": True} if has_moments else {"momentum": built.defaults["momentum"]}
+        else:
+            kind, options = trainer.optimizer_cls_and_kwargs or trainer.get_optimizer_cls_and_kwargs(
+                self._args
+            )
+        return kind(model.parameters(), **options)
+
+    @contextlib.contextmanager
+    def _closing(self, engine: PlannedEngine) -> Iterator[None]:
+        """Leave a plain model behind. Under a launcher shards stay, since every rank goes on with its own."""
+        is_sharded, is_together = engine.runner.strategy.lockstep, True
+        try:
+            yield
+        except BaseException as error:
+            is_together = isinstance(error, Stopped) or bool(
+                self._callbacks and self._callbacks.has_agreed_error
+            )
+            if is_sharded and self._request.has_workers and not is_together and engine.state.progress.steps:
+                self._trainer._cannot_save = _UNTRAINED
+                error.add_note(_UNTRAINED)
+            raise
+        finally:
+            if is_sharded:
+                engine.state.release_optimizer()
+            if self._request.has_workers or not is_sharded:
+                engine.close(gather=is_together)
+
+    @contextlib.contextmanager
+    def _uploading(self) -> Iterator[None]:
+        if self._ranks.rank or not self._args.push_to_hub or self._args.hub_strategy == "end":
+            yield
+            return
+        settings = hub_settings(self._args, self._trainer.hub_model_id)
+        with HubUploads(settings, Path(self._args.output_dir), self.record.warn) as uploads:
+
+            def upload(step: int, folder: Path) -> None:
+                self._trainer.callback_handler.on_push_begin(
+                    self._args, self._trainer.state, self._trainer.control
+                )
+                uploads.model_saved(step, folder, is_kept=True)
+
+            self.checkpoints.on_model_saved = upload
+            yield
+            uploads.wait()
