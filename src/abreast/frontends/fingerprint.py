@@ -94,10 +94,10 @@ def _examples(dataset: Any, columns: Collection[str] | None) -> str:
         # Reading a stream may use it up, so only what it is made from can be compared.
         return str(describe_code(dataset)).removesuffix(IN_PART) + IN_PART
     reader = BatchReader(dataset, list, 0, columns)
+    if is_stored := type(dataset) in (list, tuple):
+        dataset = list(map(reader.without_unused, dataset))
     with host_generators_kept():
-        return describe_examples(
-            dataset, lambda number: reader.example(Key(0, number)), is_stored=type(dataset) in (list, tuple)
-        )
+        return describe_examples(dataset, lambda number: reader.example(Key(0, number)), is_stored=is_stored)
 
 
 def _objects(trainer: Any, optimizer: Any, scheduler: Any) -> Fingerprint:

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import transformers
+from transformers.trainer import Trainer
 
 from abreast.errors import UsageError
 
@@ -35,7 +35,7 @@ def _is_users(kind: type) -> bool:
 
 
 def refuse_uncalled_methods(trainer: Any) -> None:
-    for name, method in inspect.getmembers(transformers.Trainer, inspect.isfunction):
+    for name, method in inspect.getmembers(Trainer, inspect.isfunction):
         is_uncalled = name in _OF_TRANSFORMERS_LOOP or (name[0] == "_" and name not in _PRIVATE_AND_CALLED)
         if is_uncalled and overrides(trainer, name):
             raise UsageError(

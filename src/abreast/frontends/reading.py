@@ -50,7 +50,9 @@ class BatchReader:
     def example(self, key: Key) -> Any:
         """Leaves the host's generators seeded, so call it under `host_generators_kept`."""
         seed_host_generators(self.seed, key.epoch, key.number)
-        example = key.example if self.dataset is None else self.dataset[key.number]
+        return self.without_unused(key.example if self.dataset is None else self.dataset[key.number])
+
+    def without_unused(self, example: Any) -> Any:
         if self.columns is None or not isinstance(example, Mapping):
             return example
         return {name: value for name, value in example.items() if name in self.columns}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from torch.utils.data import DataLoader
+from transformers.trainer import Trainer as TransformersTrainer
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from abreast.checkpoints.locks import new_owner
@@ -28,7 +29,7 @@ from abreast.redaction import redact
 from abreast.training.hook import Stopped
 
 
-class Trainer(TrainerOutputs, transformers.Trainer):
+class Trainer(TrainerOutputs, TransformersTrainer):
     """Trains `model` on every device, whether the script was started plainly or by a launcher.
 
     It takes the arguments of `transformers.Trainer`, and `tokenizer` as another name for `processing_class`.
@@ -140,7 +141,7 @@ class Trainer(TrainerOutputs, transformers.Trainer):
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
         """As in transformers, but torch's AdamW is always fused, since it then never waits for the device."""
-        kind, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+        kind, options = TransformersTrainer.get_optimizer_cls_and_kwargs(args, model)
         return kind, options | {"fused": True} if kind is torch.optim.AdamW else options
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:

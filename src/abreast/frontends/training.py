@@ -225,6 +225,8 @@ class TrainerRun:
         elif settings.strategy == "auto" and (is_quantized or self._args.optim not in _SHARDABLE):
             changes["strategy"] = "ddp"  # these need whole matrices
         if not batching.objective.allowed_fast_paths:
+            # The user's code may have effects that a second forward pass would repeat, as BatchNorm has.
+            changes["activation_checkpointing"] = bool(settings.activation_checkpointing)
             changes |= {"compile": False, "cuda_graphs": False}
             if settings.compile is True or settings.cuda_graphs is True:
                 self._notices.append(
