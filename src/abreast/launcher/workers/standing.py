@@ -25,6 +25,8 @@ IDLE_SECONDS = 60.0  # for a worker to leave its group and free its memory
 
 
 class StandingWorkers:
+    """The mailboxes of all the node's ranks, and the processes of all but the first."""
+
     def __init__(self, launch: Launch, modules: Sequence[str], stack: contextlib.ExitStack) -> None:
         """Start the workers, which import `modules`. They end when `stack` is closed."""
         self.folder = Path(tempfile.mkdtemp(prefix="abreast-")).absolute()
@@ -46,10 +48,12 @@ class StandingWorkers:
                 worker.start(worker_environment(launch, rank, 0, self.folder.name))
                 register_pid(worker.process.pid)
 
-        # A worker dies with the thread that started it, and the calling thread may end first.
-        closed = threading.Event()
-        stack.callback(closed.set)
-        in_thread(start, then=closed.wait).result()
+        if threading.current_thread() is threading.main_thread():
+            start()
+        else:  # a worker dies with the thread that started it, and this one may end first
+            closed = threading.Event()
+            stack.callback(closed.set)
+            in_thread(start, then=closed.wait).result()
         stack.callback(self.kill)
 
     @property
