@@ -20,9 +20,11 @@ NEEDED_TO_RUN_A_SCRIPT = (
     "click",
     "cloudpickle",
     "google-re2",
+    "natsort",
     "psutil",
     "pydantic",
     "pyyaml",
+    "rapidfuzz",
 )
 _MIN_TORCH_FOR_A_SCRIPT = (2, 6)  # `abreast run` only launches it, and uses little of torch
 
