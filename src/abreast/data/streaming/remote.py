@@ -9,6 +9,10 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
+import fsspec
+from fsspec.spec import AbstractBufferedFile
+from fsspec.utils import glob_translate
+
 from abreast.data import paths
 from abreast.data.streaming.retries import ReadError, retried
 from abreast.errors import UsageError
@@ -38,34 +42,17 @@ class RemoteFile:
         return PurePosixPath(self.uri).suffix
 
     def open(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(_RangeReader(self), _REQUEST_BYTES)
+        # The readers need `peek` and a `readline` with a limit, which fsspec's own buffer lacks.
+        raw = _RangeReader(None, self, mode, cache_type="none", size=self.size)
+        return io.BufferedReader(raw, _REQUEST_BYTES)
 
 
-class _RangeReader(io.RawIOBase):
-    def __init__(self, file: RemoteFile) -> None:
-        self._file, self._offset = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._offset = offset + (0, self._offset, self._file.size)[whence]
-        return self._offset
-
-    def readinto(self, buffer: Any) -> int:
-        end = min(self._offset + len(buffer), self._file.size)
-        content = self._file.read_range(self._offset, end) if self._offset < end else b""
-        buffer[: len(content)] = content
-        self._offset += len(content)
-        return len(content)
+class _RangeReader(AbstractBufferedFile):
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self.path.read_range(start, end)
 
 
 def hub_file(uri: str, token: str | None) -> RemoteFile:
-    import fsspec
-
     system, path = fsspec.url_to_fs(uri, **({"token": token} if uri.startswith("hf://") else {}))
 
     def read_range(start: int, end: int) -> bytes:
@@ -81,8 +68,6 @@ def hub_file(uri: str, token: str | None) -> RemoteFile:
 
 def find_on_s3(uri: str, option: str) -> list[RemoteFile]:
     """Return the object, the data files under the prefix, or those that match the glob."""
-    from fsspec.utils import glob_translate
-
     bucket, _, key = uri.removeprefix("s3://").partition("/")
     s3, prefix = _S3(bucket), re.split(r"[*?[]", key)[0]
     found = {entry["Key"]: entry for entry in s3.request(partial(s3.list_objects, prefix), uri)}

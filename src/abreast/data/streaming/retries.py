@@ -1,9 +1,10 @@
 """Repeats a read that failed on the network."""
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import NoReturn, TypeVar
+
+import tenacity
 
 from abreast.errors import JobError
 from abreast.redaction import redact
@@ -28,28 +29,34 @@ class ReadError(JobError):
 
 def retried(read: Callable[[], T], name: str) -> T:
     """Return `read()`, which is called again after an error that may pass."""
-    pauses = iter(PAUSES)
-    while True:
-        try:
-            return read()
-        except ReadError:
-            raise
-        except Exception as error:
-            if not any(map(_may_pass, _chain(error))):
-                raise
-            cause = redact(f"{type(error).__name__}: {error}").rstrip(".")
-            if (pause := next(pauses, None)) is None:
-                raise ReadError(
-                    f"{name} could not be read in {len(PAUSES) + 1} attempts: {cause}. Check the network."
-                ) from error
-            on_retry.get()(f"{name} could not be read ({cause}). Trying again in {pause:g} s.")
-            time.sleep(pause)
+
+    def cause(state: tenacity.RetryCallState) -> str:
+        error = state.outcome and state.outcome.exception()
+        return redact(f"{type(error).__name__}: {error}").rstrip(".")
+
+    def announce(state: tenacity.RetryCallState) -> None:
+        on_retry.get()(
+            f"{name} could not be read ({cause(state)}). Trying again in {state.upcoming_sleep:g} s."
+        )
+
+    def give_up(state: tenacity.RetryCallState) -> NoReturn:
+        raise ReadError(
+            f"{name} could not be read in {state.attempt_number} attempts: {cause(state)}. Check the network."
+        ) from (state.outcome.exception() if state.outcome else None)
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_is_transient),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES)),
+        stop=tenacity.stop_after_attempt(len(PAUSES) + 1),
+        before_sleep=announce,
+        retry_error_callback=give_up,
+    )(read)
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
+def _is_transient(error: BaseException | None) -> bool:
+    if not isinstance(error, Exception) or isinstance(error, ReadError):  # the latter has had its retries
+        return False
+    return _may_pass(error) or _is_transient(error.__cause__ or error.__context__)
 
 
 def _may_pass(error: BaseException) -> bool:

@@ -2,11 +2,10 @@
 
 import time
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
 
 import huggingface_hub as hub
+import tenacity
 from huggingface_hub import errors
 from huggingface_hub.utils import httpx, parse_ratelimit_headers  # httpx2 from version 2 of the client
 
@@ -21,12 +20,10 @@ from abreast.reporting.sanitize import cause_of, public_text
 RETRY_SECONDS = 600
 """How long an upload may wait for the hub, which is two of its rate-limit windows."""
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
-_BACKOFF_SECONDS = (1, 2, 4, 8, 16)
+_ATTEMPTS, _LONGEST_BACKOFF_SECONDS = 6, 16
 _TRANSIENT_STATUSES = (408, 409, 412, 429)  # 409 and 412 mean that another commit got in the way
 _CONNECTION_ERRORS = (httpx.TimeoutException, httpx.NetworkError, httpx.RemoteProtocolError, ConnectionError)
 _WEIGHTS = (*WEIGHTS, "pytorch_model*.bin", "adapter_model.bin")
-
-Result = TypeVar("Result")
 
 
 class Repository:
@@ -40,10 +37,10 @@ class Repository:
         self._api, self._branch = hub.HfApi(token=token), settings.hub_revision
         self.id = settings.hub_model_id or settings.output_dir.resolve().name
         self._notify, self._kept = notify, set[str]()
-        self._retry = partial(_with_retries, max_seconds=retry_seconds, notify=notify)
+        self._retry = _retrying(retry_seconds, notify)
         try:
-            self.is_private = self._retry(lambda: self._open(settings.hub_private_repo is not False))
-            contents = self._retry(lambda: Contents(self._api, self.id, self._branch))
+            self.is_private = self._retry(self._open, settings.hub_private_repo is not False)
+            contents = self._retry(Contents, self._api, self.id, self._branch)
         except Exception as error:
             raise UsageError(
                 public_text(f"push_to_hub: {self._refusal(error, settings)}", settings)
@@ -94,7 +91,7 @@ class Repository:
         public = {name: public_content(name, file) for name, file in files.items()}
         checksums = {name: checksums_of(content) for name, content in public.items()}
         # A retry after a lost response adds no second commit, since the client skips unchanged files.
-        return self._retry(lambda: self._commit(title, public, checksums, replacing))
+        return self._retry(self._commit, title, public, checksums, replacing)
 
     def _commit(
         self,
@@ -132,20 +129,25 @@ def _defines_a_model(name: str) -> bool:
     return bool(matching([PurePosixPath(name).name], [*_WEIGHTS, *ENTRY_FILES, "tokenizer.json", MANIFEST]))
 
 
-def _with_retries(call: Callable[[], Result], max_seconds: float, notify: Callable[[str], None]) -> Result:
-    """Call `call` again after each transient error, and wait at most `max_seconds` in all."""
-    for backoff in _BACKOFF_SECONDS:
-        try:
-            return call()
-        except Exception as error:
-            requested = _retry_after(error)
-            if requested is None or (seconds := max(backoff, requested)) > max_seconds:
-                raise
-        if requested > _BACKOFF_SECONDS[-1]:
-            notify(f"The hub asks for a pause of {requested} s. The upload goes on after it.")
+def _retrying(max_seconds: float, notify: Callable[[str], None]) -> tenacity.Retrying:
+    """Return a caller that tries again after each transient error, and waits at most `max_seconds` in all."""
+
+    def pause(seconds: float) -> None:
+        if seconds > _LONGEST_BACKOFF_SECONDS:
+            notify(f"The hub asks for a pause of {seconds:g} s. The upload goes on after it.")
         time.sleep(seconds)
-        max_seconds -= seconds
-    return call()
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(lambda error: _retry_after(error) is not None),
+        wait=lambda state: max(
+            2 ** (state.attempt_number - 1), _retry_after(state.outcome and state.outcome.exception()) or 0
+        ),
+        stop=lambda state: (
+            state.attempt_number == _ATTEMPTS or state.idle_for + state.upcoming_sleep > max_seconds
+        ),
+        sleep=pause,
+        reraise=True,
+    )
 
 
 def _http_status(error: BaseException) -> int:
@@ -153,7 +155,7 @@ def _http_status(error: BaseException) -> int:
     return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 0
 
 
-def _retry_after(error: BaseException) -> int | None:
+def _retry_after(error: BaseException | None) -> int | None:
     """Return the seconds that the hub asks us to wait, 0 if it names none, or None for a lasting error."""
     if isinstance(error, errors.HfHubHTTPError):
         if _http_status(error) < 500 and _http_status(error) not in _TRANSIENT_STATUSES:
@@ -165,4 +167,5 @@ def _retry_after(error: BaseException) -> int | None:
         return int(seconds) if seconds.isdecimal() else 0
     if isinstance(error, _CONNECTION_ERRORS):
         return 0
-    return _retry_after(error.__cause__) if error.__cause__ else None  # the client wraps a transfer's error
+    # The client wraps a transfer's error.
+    return _retry_after(error.__cause__) if isinstance(error, Exception) else None
