@@ -126,6 +126,7 @@ def require_one_split(files: Iterable[Path], folder: Path, name: str, option: st
 
 def natural_sort(files: Iterable[_Name]) -> list[_Name]:
     """Sort by name with part2 before part10, so that the order is the same on every file system."""
+    # Stored runs depend on this order. natsort's is another: it puts train2.csv before train.csv.
     return sorted(files, key=lambda file: (re.sub(r"[0-9]+", lambda n: n[0].zfill(20), str(file)), file))
 
 

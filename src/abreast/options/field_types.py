@@ -6,10 +6,11 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, TypeAdapter, ValidationError
 
 _Name = TypeVar("_Name")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -108,11 +109,13 @@ def _check_encoding(name: str) -> str:
 
 
 def _read_byte_count(value: Any) -> int:
-    form = re.fullmatch(r"([0-9]*\.?[0-9]+)\s*(?:([kmgt])(i?)b?|b?)", str(value).strip().lower())
-    unit = 1 if not form or not form[2] else (1024 if form[3] else 1000) ** ("kmgt".index(form[2]) + 1)
-    if not form or (unit == 1 and float(form[1]) < 2**20):
-        raise ValueError("should be an amount with its unit, such as 3GiB or 800MB")
-    return max(1, int(float(form[1]) * unit))
+    with suppress(ValidationError):
+        size = TypeAdapter(ByteSize).validate_python(
+            re.sub("[iI]$", "iB", str(value).strip())
+        )  # Kubernetes writes 3Gi
+        if 2**20 <= size < 2**50:  # pydantic takes 1,5GB for one byte, and 3e9 for exabytes
+            return int(size)
+    raise ValueError("should be an amount of at least 1MiB with its unit, such as 3GiB or 800MB")
 
 
 ByteCount = Annotated[int, BeforeValidator(_read_byte_count)]

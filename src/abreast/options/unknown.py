@@ -38,16 +38,14 @@ def suggestion(given: str, known: Collection[str]) -> str:
 
 
 def _is_slip(word: str, meant: str, vocabulary: Collection[str]) -> bool:
+    from rapidfuzz.distance import OSA  # Only a mistake waits for it.
+
     if re.sub(r"\D", "", word) != re.sub(r"\D", "", meant):
         return False
     if word in (meant, f"{meant}s") or (len(word) >= 3 and meant.startswith(word)):
         return True
     if word in vocabulary or len(meant) < 3:
         return False
-    shorter, longer = sorted((word, meant), key=len)
-    if len(shorter) < len(longer):
-        return any(longer[:at] + longer[at + 1 :] == shorter for at in range(len(longer)))
-    wrong = [at for at in range(len(word)) if word[at] != meant[at]]
-    if len(wrong) == 1:
-        return len(meant) > 3  # gpu is not a slip for cpu
-    return len(wrong) == 2 and wrong[1] == wrong[0] + 1 and sorted(word) == sorted(meant)
+    if len(word) == len(meant) == 3 and sorted(word) != sorted(meant):  # gpu is not a slip for cpu
+        return False
+    return OSA.distance(word, meant) == 1
