@@ -1,18 +1,25 @@
-"""Finds the encoding of a text file with charset_normalizer."""
+"""Finds the encoding of a user's file."""
 
-from charset_normalizer import from_bytes
-from charset_normalizer.utils import identify_sig_or_bom
+import math
+from collections.abc import Sequence
 
-
-def encoding_from_bom(start: bytes) -> str | None:
-    """Return the codec that the byte-order mark at `start` names, if any. That codec drops the mark."""
-    encoding, _ = identify_sig_or_bom(start)
-    if encoding == "utf_8":
-        return "utf-8-sig"
-    return encoding.replace("_", "-") if encoding in ("utf_16", "utf_32") else None
+# In order of preference. With UTF-16 that has no mark on this list, short files of any kind pass for it.
+UNICODE = ("utf_8", "utf_16", "utf_32")
+ENCODINGS = (*UNICODE, "cp1252")
+_MOST_CHAOS = 0.8
+"""Read as Windows-1252, Western text scores below this, and a sentence in another alphabet above it."""
 
 
-def reads_as_windows_1252(words: bytes) -> bool:
-    """Check whether `words` make Western text. Leave punctuation out, because it counts as noise."""
-    # The default threshold refuses short samples with many accents. Other alphabets score above this one.
-    return from_bytes(words, cp_isolation=["cp1252"], threshold=0.9).best() is not None
+def detect_encoding(sample: bytes, encodings: Sequence[str] = ENCODINGS) -> str | None:
+    """Return the codec of the first of `encodings` that fits `sample`. It drops a byte-order mark."""
+    from charset_normalizer import from_bytes  # Help and workers need not wait for it.
+
+    # Under a threshold, valid UTF-8 with many symbols would lose to Windows-1252.
+    matches = from_bytes(sample, cp_isolation=list(encodings), threshold=math.inf, preemptive_behaviour=False)
+    has_utf_8 = not sample.decode(errors="ignore").isascii()  # which a code page would garble
+    fitting = [
+        each for each in matches if each.encoding in UNICODE or not (has_utf_8 or each.chaos >= _MOST_CHAOS)
+    ]
+    if (best := min(fitting, key=lambda match: encodings.index(match.encoding), default=None)) is None:
+        return None
+    return "utf-8-sig" if best.encoding == "utf_8" and best.bom else best.encoding.replace("_", "-")

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 from abreast.data import text_file
+from abreast.data.file_bytes import CHUNK_BYTES
 from abreast.data.limits import MAX_ROW_CHARACTERS
 from abreast.data.sources import open_file
 from abreast.errors import UsageError
@@ -17,7 +18,7 @@ from abreast.errors import UsageError
 MANY_LINES = b"text,label\r\n" + b"plain words,1\r\n" * 100_000
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_encodings_are_found(table_of, encoding):
     text = "text\nL\u2019été à Köln “coûte” 5 €\n"
     table = table_of(text.encode(encoding))
@@ -33,13 +34,11 @@ def test_windows_1252_that_shows_only_late(rows_of):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("Привет мир", "cp1251"),
-        ("Please tell me how to say the word Привет to my friend at the bank", "cp1251"),
+        ("Это очень хороший фильм", "cp1251"),
         ("こんにちは世界", "shift_jis"),
         ("你好世界", "gb18030"),
         ("Zażółć gęślą jaźń, proszę pana i miłego dnia", "cp1250"),
         ("un café très léger", "mac_roman"),
-        ("un café très léger", "cp850"),
     ],
 )
 def test_other_code_pages_must_be_named(rows_of, text, encoding):
@@ -47,6 +46,13 @@ def test_other_code_pages_must_be_named(rows_of, text, encoding):
     with pytest.raises(UsageError, match=r"a.txt, line 2: the byte .* encoding option"):
         rows_of(content, "a.txt")
     assert rows_of(content, "a.txt", encoding=encoding)[1] == {"text": text}
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Say Привет to him", "cp1251"), ("café léger", "cp850")])
+def test_what_passes_for_windows_1252_is_quoted_as_it_is_read(table_of, text, encoding):
+    (notice,) = table_of(text.encode(encoding), "a.txt").notices
+    assert text.encode(encoding).decode("cp1252")[:10] in notice
+    assert "set encoding" in notice
 
 
 @pytest.mark.parametrize(
@@ -58,14 +64,38 @@ def test_short_windows_1252(rows_of, text):
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("text", ["t\x87xt,label,", "1;2;3;$%^&*" * 9, "a" + "so glad " * 200 + "😀" * 300])
-def test_odd_text_in_utf_16_without_a_mark(rows_of, encoding, text):
-    assert rows_of(text.encode(encoding), "a.txt") == [{"text": text}]
+def test_utf_16_needs_its_mark_or_the_option(rows_of, encoding, text):
+    assert rows_of(f"\ufeff{text}".encode(encoding), "a.txt") == [{"text": text}]
+    assert rows_of(text.encode(encoding), "a.txt", encoding=encoding) == [{"text": text}]
+    with pytest.raises(UsageError, match=r"UTF-16 without a byte-order mark.*utf-16-le"):
+        rows_of(text.encode(encoding), "a.txt")
 
 
-@pytest.mark.parametrize("lines", [[b"caf\xe9\n", "thé".encode()], ["thé\n".encode(), b"caf\xe9\n"]])
-def test_damaged_utf_8_is_not_read_as_windows_1252(rows_of, lines):
+@pytest.mark.parametrize(
+    "between", [b"", b"plain words, and more of them, in between\n", MANY_LINES], ids=len
+)
+def test_a_stray_byte_does_not_make_utf_8_windows_1252(rows_of, between):
     with pytest.raises(UsageError, match="the byte 0xe9 after 'caf' is not valid UTF-8"):
-        rows_of(MANY_LINES.join(lines), "a.txt")
+        rows_of("thé\n".encode() + between + b"caf\xe9\n", "a.txt")
+
+
+@pytest.mark.parametrize(
+    "text", ["é\n" * 3000, "a" + "é" * 3000, "±÷½\x07©Ã", "a" * (CHUNK_BYTES - 1) + "é"], ids=len
+)
+@pytest.mark.parametrize("checks_all", [True, False])
+def test_valid_utf_8_is_never_taken_for_anything_else(text, checks_all):
+    Path("a.txt").write_bytes(text.encode())
+    table = open_file(Path("a.txt"), None, [], checks_all=checks_all)
+    assert ([row.values["text"] for row in table], table.notices) == (text.splitlines(), [])
+
+
+def test_utf_8_after_windows_1252_is_read_with_a_notice(table_of):
+    assert "read as Windows-1252" in table_of(b"caf\xe9\n" + MANY_LINES + "thé".encode(), "a.txt").notices[0]
+
+
+def test_an_encoding_that_is_given_for_utf_8_draws_a_notice(table_of):
+    assert "it looks like UTF-8" in table_of("text\nthé\n", encoding="cp1252").notices[0]
+    assert not table_of("text\ntea\n", encoding="cp1252").notices
 
 
 @pytest.mark.parametrize(
@@ -88,7 +118,7 @@ BROKEN = {
     "line 100003: the byte 0xff after 'bad ' is not valid UTF-8": MANY_LINES
     + "é,1\r\n".encode()
     + b"bad \xff,1",
-    "line 3: the byte .* not valid UTF-16": "text\na\nb".encode("utf-16")[:-1],
+    "line 3: the byte .* not valid UTF-16": "text\nplain words\nmore".encode("utf-16")[:-1],
     "compressed data is cut short": gzip.compress(MANY_LINES)[:-20],
     "an Excel workbook": b"PK\x03\x04\x14\x00",
     "a Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n",

@@ -13,7 +13,6 @@ import pytest
 from abreast.data import open_table
 from abreast.data.streaming import retries
 from abreast.data.streaming.opening import open_stream, stream_dataset
-from abreast.data.streaming.shard import NotStreamableError
 from abreast.data.streaming.stream import Position
 from abreast.errors import UsageError
 
@@ -122,8 +121,9 @@ def test_a_bad_row_deep_in_a_file_is_located():
         with pytest.raises(UsageError, match=f"a.jsonl, line 2201: .*{cause}"):
             list(stream_of("a.jsonl"))
     Path("a.jsonl").write_bytes(bad + good)
-    with pytest.raises(NotStreamableError, match="encoding"):
-        stream_of("a.jsonl")
+    stream = stream_of("a.jsonl")
+    assert next(iter(stream)).values == {"text": "é"}
+    assert "read as Windows-1252" in stream.notices[0]
 
 
 def test_an_iterable_dataset_resumes_by_its_state_unless_that_loses_rows(datasets):

@@ -3,7 +3,6 @@
 import codecs
 import hashlib
 import io
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,52 +12,49 @@ from typing import TextIO
 
 from abreast.data.file_bytes import open_bytes, read_chunks
 from abreast.data.limits import MAX_ROW_CHARACTERS, too_long_error
-from abreast.decoding import encoding_from_bom, reads_as_windows_1252
+from abreast.decoding import detect_encoding
 from abreast.errors import UsageError
 
 HEAD_CHARACTERS = 1 << 20
 
-# charset_normalizer lets these pass for Windows-1252: damaged UTF-8, the accents of old Mac and DOS files,
-# and a few words of another alphabet.
-_UTF8_TEXT = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}|\xf0\x9f|(?:[\xc4-\xef][\x80-\xbf]+){2}")
-_OTHER_CODE_PAGE = re.compile(rb"[a-z][\x82\x83\x86-\x8a\x8c\x8e\x9f][a-z]|(?:([\xa1-\xff])(?!\1)){5}")
-_NOT_LETTERS = re.compile(r"[ -@‘’“”„«»–—…•€£°±©®™\xa0]+")  # noqa: RUF001
-_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1a]")
+_CHUNKS_SEARCHED = 16
+_BLOCK_BYTES = 16
+_SAMPLE_BYTES = 4096
+_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
 _STATEFUL_ENCODINGS = ("utf-16", "utf-32", "utf-7", "iso2022", "hz", "cp037", "cp500", "cp1140")
-_FIX = "Save it as UTF-8, or name its encoding with the encoding option (such as cp1251 or shift_jis)."
-
-
-class _DecodeError(UsageError):
-    pass
+_FIX = "Save it as UTF-8, or name its encoding with the encoding option (such as cp1252 or shift_jis)."
 
 
 class TextFile:
-    """A text file. Call `scan` before reading rows, because it settles the encoding and sets `digest`.
+    """A text file. Call `scan` before reading rows, because it checks the text and sets `digest`.
 
     Without `checks_all`, only the start of the file is looked at before its rows are read.
     """
 
     def __init__(self, path: Path, start: bytes, encoding: str | None, *, checks_all: bool = True) -> None:
         self.path, self.checks_all = path, checks_all
-        self.is_encoding_in_doubt = False
-        """Whether the encoding was guessed from a part of the file."""
         self.has_byte_lines = False
         """Whether the byte 0x0A ends its lines, and each decodes by itself."""
         self.digest = ""
         self.notices: list[str] = []
-        self._declared = encoding_from_bom(start)
-        if encoding and not self._declared:
-            self._declared = codecs.lookup(encoding).name
-            if self._declared != "utf-8" and _UTF8_TEXT.search(start):
+        sample = _first_non_ascii(path, _CHUNKS_SEARCHED if checks_all else 1)
+        found = detect_encoding(sample)
+        self.encoding = found or "utf-8"
+        if encoding and found not in _MARKED_ENCODINGS:
+            self.encoding = codecs.lookup(encoding).name
+            if sample and found == "utf-8" and not self.encoding.startswith("utf-"):
                 self.notices.append(f"read as {encoding}, as encoding says, but it looks like UTF-8.")
-        # In UTF-16 every other byte of Latin text is zero. charset_normalizer can mistake the byte order.
-        even, odd = start[::2].count(0), start[1::2].count(0)
-        if not self._declared and max(even, odd) > max(len(start) / 8, 4 * min(even, odd), 2):
-            self._declared = "utf-16-le" if odd > even else "utf-16-be"
-        self.encoding = self._declared or "utf-8"
-        is_binary = len(_CONTROL_BYTE.findall(start)) > max(8, len(start) // 20)
-        if is_binary and not self.encoding.startswith(("utf-16", "utf-32", "iso2022")):
-            raise UsageError(f"{path} holds binary data, not text. If it is text: {_FIX}")
+        elif found == "cp1252":
+            self.notices.append(
+                f"not UTF-8, so read as Windows-1252, which gives {sample[:40].decode(found)!r}. "
+                "If that is wrong, set encoding."
+            )
+        first_line = b"".join(start.lstrip().splitlines()[:1])
+        if b"\0" in first_line and not self.encoding.startswith(("utf-16", "utf-32")):
+            raise UsageError(
+                f"{path} holds binary data, or UTF-16 without a byte-order mark. If it is text, save it as "
+                "UTF-8, or give the encoding option as utf-16-le or utf-16-be."
+            )
 
     @contextmanager
     def open(self, newline: str | None = None, errors: str = "strict") -> Iterator[TextIO]:
@@ -87,30 +83,12 @@ class TextFile:
         """Read the whole file once, and raise at the first line that does not decode or is too long."""
         if self.digest:
             return
-        try:
-            self.digest = self._hash_text(limit_lines)
-        except _DecodeError:
-            if self._declared or not self._is_windows_1252():
-                raise
-            self.encoding = "cp1252"
-            self.is_encoding_in_doubt = not self.checks_all and self._is_long()
-            self.notices.append("not UTF-8, so read as Windows-1252. If that is wrong, set encoding.")
-            self.digest = self._hash_text(limit_lines)
-
-    def _is_long(self) -> bool:
-        return len(list(islice(read_chunks(self.path), 2))) > 1
-
-    def _checked_chunks(self) -> Iterator[bytes]:
-        """Yield the bytes that `scan` checks, and then no bytes if those are all of the file."""
-        chunks = chain(read_chunks(self.path), [b""])
-        return chunks if self.checks_all else islice(chunks, 2)
-
-    def _hash_text(self, limit_lines: bool) -> str:
         decoder = codecs.getincrementaldecoder(self.encoding)()
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
         digest = hashlib.sha256()
         line, line_length = 1, 0
-        for chunk in self._checked_chunks():
+        chunks = chain(read_chunks(self.path), [b""])
+        for chunk in chunks if self.checks_all else islice(chunks, 2):
             state = decoder.getstate()
             try:
                 text = decoder.decode(chunk, final=not chunk)
@@ -120,7 +98,7 @@ class TextFile:
                 before = newlines.decode(decoder.decode(chunk[:valid_bytes]), final=True)
                 raise self._decode_error(error.object[error.start], before, line) from None
             except UnicodeError as error:
-                raise _DecodeError(f"{self.path} is not {self.encoding.upper()}: {error}. {_FIX}") from None
+                raise UsageError(f"{self.path} is not {self.encoding.upper()}: {error}. {_FIX}") from None
             digest.update(text.encode(errors="surrogatepass"))
             text = newlines.decode(text)
             first, newline, _ = text.partition("\n")
@@ -130,27 +108,29 @@ class TextFile:
             if newline:
                 line += text.count("\n")
                 line_length = len(text) - text.rfind("\n") - 1
-        return digest.hexdigest()
+        self.digest = digest.hexdigest()
 
-    def _decode_error(self, byte: int, text_before: str, line: int) -> _DecodeError:
+    def _decode_error(self, byte: int, text_before: str, line: int) -> UsageError:
         line += text_before.count("\n")
         context = text_before[-30:].rpartition("\n")[2]
-        return _DecodeError(
+        return UsageError(
             f"{self.path}, line {line}: the byte {byte:#04x}{f' after {context!r}' if context else ''} "
             f"is not valid {self.encoding.removesuffix('-sig').upper()}. "
             f"The file is damaged there, or is in another encoding. {_FIX}"
         )
 
-    def _is_windows_1252(self) -> bool:
-        """Judge the lines that are not ASCII, which may all come late in a large file."""
-        sample = ""
-        for chunk in self._checked_chunks():
-            if chunk.isascii():
-                continue
-            text = chunk.decode("cp1252", errors="replace")
-            if "\ufffd" in text or _UTF8_TEXT.search(chunk):
-                return False
-            if len(sample) < HEAD_CHARACTERS:
-                sample += " ".join(line for line in dict.fromkeys(text.splitlines()) if not line.isascii())
-        words = _NOT_LETTERS.sub(" ", sample).encode("cp1252")
-        return reads_as_windows_1252(words) and not _OTHER_CODE_PAGE.search(words[:2000])
+
+def _first_non_ascii(path: Path, most_chunks: int) -> bytes:
+    """Return the first stretch of the file that is not ASCII, cut between characters.
+
+    It alone decides the encoding, so that a bad byte further on is an error, and garbles no other text.
+    """
+    chunks, sample = read_chunks(path), bytearray()
+    first = next((chunk for chunk in islice(chunks, most_chunks) if not chunk.isascii()), b"")
+    for chunk in chain([first], islice(chunks, 1)) if first else ():
+        for block in iter(partial(io.BytesIO(chunk).read, _BLOCK_BYTES), b""):
+            if sample and (block.isascii() or (len(sample) >= _SAMPLE_BYTES and sample[-1:].isascii())):
+                return bytes(sample)
+            if not block.isascii():
+                sample += block
+    return bytes(sample)

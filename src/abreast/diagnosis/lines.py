@@ -69,14 +69,7 @@ def _lines(blocks: list[tuple[int, bytes]]) -> Iterator[tuple[int, str]]:
     for first, block in blocks:
         lines = enumerate(block.split(b"\n"), first)
         kept = [each for each in lines if each[1] and not each[1].startswith(RUN_WARNING.encode())]
-        yield from restored([(number, _text(line)) for number, line in kept])
-
-
-def _text(line: bytes) -> str:
-    try:
-        return line.decode()
-    except UnicodeDecodeError:
-        return cleaned(line.decode("cp1252", errors="replace").encode()).decode()
+        yield from restored([(number, line.decode(errors="replace")) for number, line in kept])
 
 
 def _blocks(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:

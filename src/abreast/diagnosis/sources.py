@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from abreast.decoding import encoding_from_bom
+from abreast.decoding import UNICODE, detect_encoding
 from abreast.errors import UsageError
 
 CHUNK_BYTES = 1 << 16
@@ -59,13 +59,15 @@ def of_argument(argument: str) -> list[Source]:
 
 
 def _logs_in(folder: Path) -> list[Path]:
+    from natsort import natsorted  # Every command and worker imports this module.
+
     files = [path for path in folder.rglob("*") if path.is_file()]
     logs = [path for path in files if _LOG_NAME.search(path.name) and not _NOT_LOG_NAME.match(path.name)]
     # Exported CloudWatch streams have no suffix.
     logs = logs or [path for path in files if path.suffix in ("", ".gz") and ".git" not in path.parts]
     if not logs:
         raise UsageError(f"{folder} holds no logs (*.log, *.out, *.err, *.txt). Name the files themselves.")
-    return sorted(logs, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(9), str(path)))
+    return natsorted(logs, key=str)
 
 
 def _file_chunks(path: Path) -> Iterator[bytes]:
@@ -87,7 +89,7 @@ def _decoded(file: BinaryIO) -> Iterator[bytes]:
     first = next(chunks, b"")
     chunks = chain([first], chunks)
     # UTF-16 without its mark needs no decoding, since `cleaned` drops the NULs between its letters.
-    if (encoding := encoding_from_bom(first)) in ("utf-16", "utf-32"):
+    if (encoding := detect_encoding(first[:4], UNICODE)) in ("utf-16", "utf-32"):
         chunks = map(str.encode, codecs.iterdecode(chunks, encoding, errors="replace"))
     yield from chunks
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from abreast.decoding import encoding_from_bom
+from abreast.decoding import UNICODE, detect_encoding
 from abreast.errors import UsageError, did_you_mean
 from abreast.options.parsing import shown
 from abreast.redaction import redact
@@ -50,7 +50,7 @@ def _read_bytes(file: Path) -> bytes:
 
 def _decode(content: bytes) -> str:
     try:
-        return content.decode(encoding_from_bom(content) or "utf-8-sig")
+        return content.decode(detect_encoding(content, UNICODE) or "utf-8")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise _LineError(line, "this is not Unicode text; save the file as UTF-8") from None

@@ -120,7 +120,7 @@ class DataOptions(Options):
     dataset_config_name: str | None = None
     """The subset of `dataset_name`."""
     encoding: Encoding | None = None
-    """Encoding of text files. By default a BOM decides, then UTF-8, then Windows-1252."""
+    """Encoding of text files. By default UTF-8, Windows-1252, or what a byte-order mark names."""
     text_column: str | None = None
     """Column with the input text, prompt or chat messages."""
     text_pair_column: str | None = None

@@ -13,7 +13,7 @@ from abreast.data.limits import MAX_ROW_CHARACTERS, too_long_error
 from abreast.data.paths import FORMATS
 from abreast.data.sources import open_file
 from abreast.data.streaming.remote import RemoteFile
-from abreast.data.streaming.shard import Chunk, NotStreamableError, Shard, TableShard, in_chunks
+from abreast.data.streaming.shard import Chunk, Shard, TableShard, in_chunks
 from abreast.data.table import Row, Table
 from abreast.data.text_table import TextFileTable
 from abreast.errors import UsageError
@@ -32,10 +32,7 @@ class FileShard(Shard):
 
     @functools.cached_property
     def table(self) -> Table:
-        table = open_file(self._path, self._encoding, self._expected, checks_all=False)
-        if isinstance(table, TextFileTable) and table.file.is_encoding_in_doubt:
-            raise NotStreamableError(f"{self._path} is not UTF-8, and encoding does not say what it is")
-        return table
+        return open_file(self._path, self._encoding, self._expected, checks_all=False)
 
     def checksum(self) -> str:
         digest = hashlib.sha256()
