@@ -80,6 +80,14 @@ def test_a_folder_is_read_as_far_as_possible_and_the_rest_is_named():
     assert not table("d/*.csv").notices
 
 
+def test_files_keep_the_order_on_which_stored_runs_depend():
+    names = ["train-b.txt", "train.txt", "train2.txt", "train10.txt"]
+    Path("parts").mkdir()
+    for name in names:
+        Path("parts", name).write_text(name)
+    assert [row.values["text"] for row in open_table("parts", name="train_file")] == names
+
+
 def test_a_row_that_holds_itself_is_refused():
     row = {}
     row["text"] = row

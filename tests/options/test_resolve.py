@@ -77,6 +77,17 @@ def test_names_in_every_form(written):
     assert resolve({"lora_r": 1, "lora_target_modules": written})[0].lora_target_modules == ["q", "v"]
 
 
+@pytest.mark.parametrize("written", ["1.5GiB", "1.5 gi", "1536MiB", 3 * 2**29, 1.5 * 2**30])
+def test_sizes_in_every_form(written):
+    assert resolve({"memory_limit": written})[0].memory_limit == 3 * 2**29
+
+
+@pytest.mark.parametrize("written", ["3", "1,5GB", "3e9", "3 gigs", "-1GB", "lots"])
+def test_a_size_that_could_be_misread_is_refused(written):
+    with pytest.raises(UsageError, match="with its unit"):
+        resolve({"memory_limit": written})
+
+
 def test_rows_in_memory_pass_untouched():
     class Frame:
         def __eq__(self, other):

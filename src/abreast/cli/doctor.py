@@ -2,27 +2,21 @@
 
 import json
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
+from abreast.cli.flags import single_flag
 from abreast.errors import UsageError, printable
-from abreast.options import resolve, schema
+from abreast.options import resolve
 
 if TYPE_CHECKING:
     from abreast.doctor.checks import DoctorReport
 
-_OPTIONS = {
-    "devices": "N",
-    "use_cpu": "[BOOL]",
-    "nodes": "N",
-    "node_rank": "N",
-    "master_addr": "TEXT",
-    "master_port": "N",
-    "join_timeout": "X",
-    "hang_timeout": "X",
-    "output_dir": "TEXT",
-}
+_OPTIONS = (
+    *("devices", "use_cpu", "nodes", "node_rank", "master_addr", "master_port"),
+    *("join_timeout", "hang_timeout", "output_dir"),
+)
 _OWN_HELP = {
     "use_cpu": "Check CPU processes even if there are GPUs.",
     "hang_timeout": "Seconds that the ranks get to connect, and again for the all-reduce. [default: 90]",
@@ -31,14 +25,8 @@ _OWN_HELP = {
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
-def _flag(name: str) -> click.Option:
-    bare: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if name == "use_cpu" else {}
-    description = _OWN_HELP.get(name) or schema.description(name)
-    return click.Option([f"--{name}"], metavar=_OPTIONS[name], help=description, **bare)
-
-
 @click.command(
-    params=[_flag(name) for name in _OPTIONS],
+    params=[single_flag(name, _OWN_HELP.get(name)) for name in _OPTIONS],
     context_settings={"token_normalize_func": lambda word: word.replace("-", "_")},
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as one JSON object.")

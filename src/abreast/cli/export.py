@@ -1,26 +1,15 @@
 """`abreast export`"""
 
-from typing import Any
-
 import click
 
+from abreast.cli.flags import single_flag
 from abreast.errors import printable
 from abreast.importing import lasting_objects
-from abreast.options import schema
 
-_OPTIONS = {
-    "output_dir": "TEXT",
-    "merge_lora": "[BOOL]",
-    "save_dtype": "TEXT",
-    "overwrite_output_dir": "[BOOL]",
-    "task": "TEXT",
-    "tokenizer_name": "TEXT",
-    "config_overrides": "A=1,...",
-    "model_revision": "TEXT",
-    "cache_dir": "TEXT",
-    "token": "TEXT",
-    "trust_remote_code": "[BOOL]",
-}
+_OPTIONS = (
+    *("output_dir", "merge_lora", "save_dtype", "overwrite_output_dir", "task", "tokenizer_name"),
+    *("config_overrides", "model_revision", "cache_dir", "token", "trust_remote_code"),
+)
 _OWN_HELP = {
     "output_dir": "The folder to write.",
     "merge_lora": "Write the whole model with the adapter merged in, instead of the adapter.",
@@ -30,14 +19,8 @@ _OWN_HELP = {
 }
 
 
-def _flag(name: str) -> click.Option:
-    bare: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if _OPTIONS[name] == "[BOOL]" else {}
-    description = _OWN_HELP.get(name) or schema.description(name).replace("`", "")
-    return click.Option([f"--{name}"], metavar=_OPTIONS[name], help=description, **bare)
-
-
 @click.command(
-    params=[_flag(name) for name in _OPTIONS],
+    params=[single_flag(name, _OWN_HELP.get(name)) for name in _OPTIONS],
     context_settings={"token_normalize_func": lambda word: word.replace("-", "_")},
 )
 @click.argument("source")

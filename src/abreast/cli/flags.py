@@ -84,6 +84,13 @@ def setting_flag(name: str) -> click.Option:
     )
 
 
+def single_flag(name: str, description: str | None = None) -> click.Option:
+    """Make the flag of a setting for a command that takes only a few, each with one value."""
+    bare: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if schema.holds(name, bool) else {}
+    description = description or schema.description(name).replace("`", "")
+    return click.Option([f"--{name}"], metavar=_metavar(name), help=description, **bare)
+
+
 def _metavar(name: str) -> str:
     if name == "train_weights":
         return "X..."

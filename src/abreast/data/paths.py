@@ -53,6 +53,7 @@ def split_of(path: Path) -> str | None:
 
 
 def find_files(source: str | os.PathLike[str], option: str) -> list[Path]:
+    """Return the data files of a path, a glob or a folder, in order. `option` is for messages."""
     text = os.path.expanduser(source)
     if not text.strip():
         raise UsageError(f"{option} is empty. Give a file, a glob or a folder.")

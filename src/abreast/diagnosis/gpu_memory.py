@@ -93,5 +93,6 @@ CONDITIONS: dict[str, Callable[[GpuMemory, LogEntry], bool]] = {
 
 
 def holds(condition: str, entry: LogEntry) -> bool:
+    """Whether the entry is an out-of-memory error whose figures meet one of `CONDITIONS`."""
     memory = gpu_memory(entry.text)
     return memory is not None and CONDITIONS[condition](memory, entry)

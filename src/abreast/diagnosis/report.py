@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from abreast.diagnosis.attribution import failing_ranks, silent_ranks
@@ -13,7 +13,7 @@ from abreast.diagnosis.matching import search
 from abreast.diagnosis.parsed_log import LogEntry, ParsedLog
 from abreast.diagnosis.root_cause import symptoms
 from abreast.errors import printable
-from abreast.redaction import redact
+from abreast.redaction import map_strings, redact
 
 _WIDTH = 110
 _MAX_QUOTE = 300
@@ -86,17 +86,12 @@ class Diagnosis:
     @classmethod
     def from_json(cls, content: Any) -> "Diagnosis | None":
         """Rebuild a diagnosis from the output of `as_json`. Return None for anything else."""
-        kinds: dict[str, Any] = {"rank": int | None, "line": int | None, "ranks": list, "certain": bool}
-        kinds |= {"cause": str, "what": str, "fix": str, "alternatives": list}
-        if not isinstance(content, dict) or not content.keys() >= {"cause", "what", "fix"}:
+        from pydantic import TypeAdapter, ValidationError  # Reading logs need not wait for it.
+
+        try:
+            return TypeAdapter(cls).validate_python(map_strings(content, safe))
+        except ValidationError:
             return None
-        values = {it.name: content[it.name] for it in fields(cls) if it.name in content}
-        if not all(isinstance(value, kinds.get(name, str | None)) for name, value in values.items()):
-            return None
-        values["ranks"] = [rank for rank in values.get("ranks", []) if isinstance(rank, int)]
-        values["alternatives"] = [safe(it) for it in values.get("alternatives", []) if isinstance(it, str)]
-        values |= {name: safe(it) for name, it in values.items() if isinstance(it, str)}
-        return cls(**values)
 
 
 def safe(text: str, limit: int = 2000) -> str:
@@ -106,6 +101,7 @@ def safe(text: str, limit: int = 2000) -> str:
 
 
 def describe(chosen: Finding, agreeing: list[Finding], log: ParsedLog) -> Diagnosis:
+    """Build the diagnosis for the `chosen` finding. Those `agreeing` with it help to name the ranks."""
     cause, rule = chosen.cause, chosen.rule
     ranks = failing_ranks(chosen, agreeing, log)
     shown = chosen.earlier or chosen.entry

@@ -27,6 +27,7 @@ class _Timeout(NamedTuple):
 
 
 def from_timeouts(log: ParsedLog) -> Finding | None:
+    """Return the cause that the pattern of timeouts suggests, if any."""
     waits = _first_wait_of_each_rank(log)
     if not waits:
         return _slow_preparation(log.seen(patterns.STORE_TIMEOUT), log)

@@ -5,13 +5,10 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
-
 from abreast.diagnosis import diagnose
-from abreast.doctor.machine import installed
+from abreast.doctor.machine import installed, requirements_of
 from abreast.doctor.results import CheckResult
 
 _CHECK = "builds"
@@ -49,22 +46,12 @@ def check_builds(gpus: int) -> Iterator[CheckResult]:
 
 def _conflicts() -> Iterator[CheckResult]:
     for library in filter(installed, _LIBRARIES):
-        for needed in _requirements(library):
+        for needed in requirements_of(library):
             version = installed(needed.name)
             if version and not needed.specifier.contains(version, prereleases=True):
                 wanted = f"{needed.name}{needed.specifier}"
                 detail = f"{library} {installed(library)} needs {wanted}, but it is {version}."
                 yield CheckResult(_CHECK, detail, "warning", f"pip install '{wanted}', or change {library}.")
-
-
-def _requirements(library: str) -> Iterator[Requirement]:
-    for line in metadata.requires(library) or []:
-        try:
-            needed = Requirement(line)
-        except InvalidRequirement:  # older tools wrote lines that packaging now refuses
-            continue
-        if not needed.marker or needed.marker.evaluate({"extra": ""}):
-            yield needed
 
 
 def _try(package: str, code: str) -> CheckResult:

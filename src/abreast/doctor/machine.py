@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 
 from abreast.cluster import hazards, host
 from abreast.cluster.devices import DeviceKind, gpu_identities
@@ -38,11 +38,9 @@ def versions() -> str:
 def check_software() -> Iterator[CheckResult]:
     yield CheckResult("versions", versions())
     # A checkout that is only on PYTHONPATH has no list of requirements.
-    requirements = metadata.requires("abreast") if installed("abreast") else None
-    for needed in map(Requirement, requirements or []):
+    for needed in requirements_of("abreast") if installed("abreast") else ():
         version = installed(needed.name)
-        is_needed = not needed.marker or needed.marker.evaluate({"extra": ""})
-        if is_needed and not (version and needed.specifier.contains(version, prereleases=True)):
+        if not (version and needed.specifier.contains(version, prereleases=True)):
             fault = f"{needed.name} is {version or 'missing'}, but abreast needs {needed}."
             yield CheckResult("versions", fault, "fault", f"pip install '{needed.name}{needed.specifier}'")
     if installed("deepspeed") and (cuda := gpu_libraries().get("CUDA")) and (nvcc := shutil.which("nvcc")):
@@ -52,7 +50,19 @@ def check_software() -> Iterator[CheckResult]:
             yield CheckResult("versions", fault, "warning", f"Install the toolkit of CUDA {cuda}.")
 
 
+def requirements_of(library: str) -> Iterator[Requirement]:
+    """Yield what an installed library needs here, without its extras."""
+    for line in metadata.requires(library) or []:
+        try:
+            needed = Requirement(line)
+        except InvalidRequirement:  # older tools wrote lines that packaging now refuses
+            continue
+        if not needed.marker or needed.marker.evaluate({"extra": ""}):
+            yield needed
+
+
 def installed(package: str) -> str | None:
+    """Return the package's version, or None if it is not installed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

@@ -1,5 +1,6 @@
 """Checksums of a model's files, and the commit of a model on the hub."""
 
+import hashlib
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,6 @@ _READ_BY_LOADING = (
     "sentence_*_config.json",
 )
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
-_BYTES_AT_ONCE = 2**22
 _LEAST_BYTES_TO_REMEMBER = 2**26
 _SETTLED_SECONDS = 3
 """A file that is younger could change again without a change of its times, on a disk with coarse ones."""
@@ -65,10 +65,9 @@ def file_checksum(file: Path) -> str:
     note = cache_folder() / "checksums" / xxhash.xxh3_128_hexdigest(os.fsencode(repr(facts)))
     if is_large and note.is_file() and (known := note.read_text()):
         return known
-    is_settled, digest = time.time() - status.st_ctime > _SETTLED_SECONDS, xxhash.xxh3_128()
+    is_settled = time.time() - status.st_ctime > _SETTLED_SECONDS
     with file.open("rb") as stream:
-        while part := stream.read(_BYTES_AT_ONCE):
-            digest.update(part)
+        digest = hashlib.file_digest(stream, xxhash.xxh3_128)
     if is_large and is_settled:
         with suppress(OSError):  # a cache that is read-only only costs time
             note.parent.mkdir(parents=True, exist_ok=True)

@@ -40,6 +40,7 @@ def save_weights(model: Any, weights: Weights, path: Path, owner: str) -> None:
 
 
 def write_module(model: Any, weights: Weights, stage: Path) -> None:
+    """Write the model into a folder, by its own `save_pretrained` if it has one."""
     if isinstance(model, transformers.PreTrainedModel):
         StoredTensors(model, Origin(origin_of(model))).save_with(weights, stage)
     elif hasattr(model, "save_pretrained"):

@@ -207,6 +207,7 @@ def _freeze_router_biases(model: Any) -> None:
 
 
 def cover_vocabulary(model: Any, model_spec: ModelSpec) -> list[str]:
+    """Grow the embeddings if the tokenizer has more tokens than they have rows. Return notices."""
     if not model_spec.grows:
         return []
     model.resize_token_embeddings(model_spec.vocabulary, mean_resizing=model.device.type != "meta")

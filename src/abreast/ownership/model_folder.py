@@ -206,6 +206,7 @@ def _is_base(folder: Path, adapter: Path) -> bool:
 
 
 def is_folder(name: str | None, folder: Path) -> bool:
+    """Whether `name`, a model's name or path, refers to `folder`."""
     return bool(name) and os.path.isdir(path := os.path.expanduser(str(name))) and folder.samefile(path)
 
 

@@ -20,6 +20,7 @@ class Found(NamedTuple):
 
 
 def recognize(folder: Path) -> dict[str, Found]:
+    """Return the files of the folder that abreast wrote, judging by the records that lie there."""
     summary, others = read_object(folder / "summary.json"), []
     found = {}
     if _start_of(folder / "predictions.jsonl") == _PREDICTIONS_START:

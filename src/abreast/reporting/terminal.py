@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import asdict
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -236,7 +237,7 @@ class Terminal:
         seconds = sum(step["seconds"] for step in self._recent)
         speed = sum(step["tokens"] for step in self._recent) / seconds
         left = (self._steps - last["step"]) * seconds / len(self._recent)
-        return f"loss {last['loss']:.4f}  {speed:,.0f} tokens/s  {_duration(left)} left"
+        return f"loss {last['loss']:.4f}  {speed:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
 
     def print_summary(self, summary: dict[str, Any], folder: str) -> None:
         for number, source in enumerate(summary.get("sources", ())):
@@ -246,10 +247,11 @@ class Terminal:
             self.line(f"source {number}", f"{source['name']}: {read}")
         if scores := _scores(summary, "test_"):
             self.line("test", scores)
+        took = timedelta(seconds=round(summary["train_seconds"]))
         speed = summary["train_tokens"] / summary["train_seconds"]
         self.line(
             "done",
-            f"{summary['steps']:,} steps in {_duration(summary['train_seconds'])}, {speed:,.0f} tokens/s, "
+            f"{summary['steps']:,} steps in {took}, {speed:,.0f} tokens/s, "
             f"peak memory {summary['peak_memory_bytes'] / 2**30:.1f} GiB. The model is in {folder}",
             "bold green",
         )
@@ -267,8 +269,3 @@ def _as_the_trainer_logs(figures: dict[str, Any]) -> str:
         for name, value in (measured | {"epoch": figures["epoch"]}).items()
     )
     return f"{{{', '.join(pairs)}, 'step': {figures['step']}}}"
-
-
-def _duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"

@@ -43,6 +43,7 @@ def split_uri(uri: str) -> tuple[str, str]:
 
 @contextmanager
 def aws_errors(doing: str, permissions: str) -> Iterator[None]:
+    """Turn an error of AWS into a `UsageError`: "Cannot `doing`", with the `permissions` that it needs."""
     try:
         yield
     except FAILURES as error:

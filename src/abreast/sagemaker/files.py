@@ -41,7 +41,3 @@ def _is_left_out(entry: Path) -> bool:
     if _LEFT_OUT_NAME.match(entry.name):
         return True
     return entry.is_dir() and any(os.path.exists(entry / marker) for marker in _VIRTUALENV_MARKERS)
-
-
-def describe_size(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

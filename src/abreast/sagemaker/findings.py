@@ -10,6 +10,7 @@ _OVERRIDE = "To submit anyway, add --force (in Python, force=True)."
 
 
 def say(label: str, text: str) -> None:
+    """Print a labelled line, with secrets masked."""
     print(f"{label:<10} {printable(redact(text))}", flush=True)
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import ByteSize
+
 from abreast.errors import UsageError
 from abreast.options import Settings, resolve
 from abreast.options.compat.rules import AdapterSwitch, BatchFactor, HalfPrecision, Sets
@@ -15,7 +17,6 @@ from abreast.options.compat.table import RULES
 from abreast.options.resolution import option_name
 from abreast.sagemaker import bundle
 from abreast.sagemaker.container.job_spec import CHANNELS, ROOT, SOURCE_FILE, JobSpec
-from abreast.sagemaker.files import describe_size
 from abreast.sagemaker.hyperparameters import as_arguments, as_json_values, from_arguments
 from abreast.sagemaker.job_context import JobContext
 from abreast.sagemaker.secret_store import SecretStore
@@ -86,9 +87,9 @@ class ScriptProgram:
 
     def _pack(self, ctx: JobContext, source: SourceFiles) -> list[str]:
         sizes = {name: file.stat().st_size for name, file in source.files.items()}
-        if sum(sizes.values()) > _LARGE_SOURCE_BYTES:
+        if (total := ByteSize(sum(sizes.values()))) > _LARGE_SOURCE_BYTES:
             ctx.findings.warn(
-                f"The source takes {describe_size(sum(sizes.values()))}; its largest file is "
+                f"The source takes {total.human_readable(separator=' ')}; its largest file is "
                 f"{max(sizes, key=sizes.__getitem__)}. Data and models are better in channels."
             )
         beside = source.files[source.script].with_name("requirements.txt")

@@ -13,12 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pydantic import ByteSize
+
 from abreast.errors import UsageError
 from abreast.sagemaker import bundle
 from abreast.sagemaker.account import FAILURES, Account, aws_errors, error_code
 from abreast.sagemaker.channels import Channels
 from abreast.sagemaker.container import job_spec
-from abreast.sagemaker.files import describe_size
 from abreast.sagemaker.findings import Findings
 from abreast.sagemaker.images import choose_image
 from abreast.sagemaker.instances import check_instances
@@ -61,9 +62,9 @@ class Submission:
     def _upload(self) -> None:
         ctx, uploads = self.ctx, self.ctx.channels.uploads
         ctx.account.provide_default_bucket()
-        size = sum(file.stat().st_size for file in uploads.values())
+        size = ByteSize(sum(file.stat().st_size for file in uploads.values())).human_readable(separator=" ")
         folder = posixpath.commonpath([uri.removeprefix("s3://") for uri in uploads])
-        ctx.findings.say("upload", f"{len(uploads)} files, {describe_size(size)}, to s3://{folder}")
+        ctx.findings.say("upload", f"{len(uploads)} files, {size}, to s3://{folder}")
         ctx.account.client("s3")  # made here, since a session is not safe among threads
         upload = partial(ctx.account.upload, kms_key=ctx.options.output_kms_key)
         pool = ThreadPoolExecutor(_UPLOADS_AT_ONCE)

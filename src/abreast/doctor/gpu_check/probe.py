@@ -5,7 +5,6 @@ import os
 import platform
 import sys
 from collections import Counter
-from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -13,6 +12,7 @@ import torch.distributed as dist
 
 from abreast.cluster.devices import count_devices
 from abreast.cluster.drivers import gpu_libraries, nvidia_smi
+from abreast.doctor.machine import installed
 from abreast.errors import UsageError
 from abreast.version import VERSION
 
@@ -28,7 +28,7 @@ def describe(destination: str) -> None:
         "abreast": VERSION,
         "Python": f"{platform.python_version()} on {platform.platform()}, {os.cpu_count()} cores",
         "torch": str(torch.__version__),
-        **{package: _version(package) for package in ("transformers", "peft", "triton")},
+        **{package: installed(package) or "not installed" for package in ("transformers", "peft", "triton")},
         "Cards": "none in use, so the cases run on the CPU",
     }
     if cards:
@@ -41,13 +41,6 @@ def describe(destination: str) -> None:
     has_bf16 = all(card.major >= 8 for card in cards)
     machine = {"facts": facts, "cards": len(cards), "has_bf16": has_bf16, "obstacle": obstacle}
     Path(destination).write_text(json.dumps(machine))
-
-
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"
 
 
 def sum_on_first_card() -> None:

@@ -6,6 +6,7 @@ from abreast.options.compat.rules import NotHonoured, Rule, Sets
 
 
 def each(kind: type[NotHonoured], reason: str, /, **harmless: Any) -> dict[str, Rule]:
+    """Return a rule for each option in `harmless`, which gives the value that draws no message."""
     return {name: kind(reason, value) for name, value in harmless.items()}
 
 

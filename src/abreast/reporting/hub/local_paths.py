@@ -21,6 +21,7 @@ _FRONT_MATTER = re.compile(r"\A---\n(.*?\n)---\n", re.DOTALL)
 
 
 def is_local(name: str) -> bool:
+    """Whether `name` is a path on this machine, and not a name on the hub."""
     return name.startswith(("/", "~", "./", "../")) or os.path.exists(name)
 
 

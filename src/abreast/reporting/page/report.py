@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from abreast.options import Settings, schema
 from abreast.ownership.ledger import Ledger
+from abreast.ownership.unrecorded import read_object
 from abreast.reporting.history import Figures, read_history
 from abreast.reporting.page.formatting import duration, number, size
 from abreast.reporting.page.view import RunView, latest_per_step, metric_label
@@ -28,13 +29,14 @@ def write_report(
     ranks: Sequence[Figures] = (),
 ) -> Path:
     """`outcome` is finished, stopped or failed. `steps` are those of this attempt, in the order taken."""
-    settings, summary = _read(output_dir / "run.json").get("settings", {}), _read(output_dir / "summary.json")
+    settings = read_object(output_dir / "run.json").get("settings", {})
+    summary = read_object(output_dir / "summary.json")
     run = RunView(plan, summary, read_history(output_dir), latest_per_step(steps), ranks)
     page = _template().render(
         name=settings.get("run_name") or output_dir.resolve().name,
         outcome=outcome,
         error=error,
-        failure=_read(output_dir / "failure.json") if outcome == "failed" else {},
+        failure=read_object(output_dir / "failure.json") if outcome == "failed" else {},
         settings=settings,
         groups=_grouped(settings),
         run=run,
@@ -60,14 +62,6 @@ def _grouped(settings: Mapping[str, Any]) -> dict[str, dict[str, str]]:
 
 def _typed(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).removesuffix(".0")
-
-
-def _read(file: Path) -> dict[str, Any]:
-    """Read a JSON file, or return an empty dict if a failed run did not get to write it."""
-    try:
-        return json.loads(file.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return {}
 
 
 def _template() -> jinja2.Template:
