@@ -132,6 +132,13 @@ def _defines_a_model(name: str) -> bool:
 def _retrying(max_seconds: float, notify: Callable[[str], None]) -> tenacity.Retrying:
     """Return a caller that tries again after each transient error, and waits at most `max_seconds` in all."""
 
+    def wait(state: tenacity.RetryCallState) -> float:
+        requested = _retry_after(state.outcome.exception() if state.outcome else None)
+        return max(2 ** (state.attempt_number - 1), requested or 0)
+
+    def is_exhausted(state: tenacity.RetryCallState) -> bool:
+        return state.attempt_number == _ATTEMPTS or state.idle_for + state.upcoming_sleep > max_seconds
+
     def pause(seconds: float) -> None:
         if seconds > _LONGEST_BACKOFF_SECONDS:
             notify(f"The hub asks for a pause of {seconds:g} s. The upload goes on after it.")
@@ -139,12 +146,8 @@ def _retrying(max_seconds: float, notify: Callable[[str], None]) -> tenacity.Ret
 
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(lambda error: _retry_after(error) is not None),
-        wait=lambda state: max(
-            2 ** (state.attempt_number - 1), _retry_after(state.outcome and state.outcome.exception()) or 0
-        ),
-        stop=lambda state: (
-            state.attempt_number == _ATTEMPTS or state.idle_for + state.upcoming_sleep > max_seconds
-        ),
+        wait=wait,
+        stop=is_exhausted,
         sleep=pause,
         reraise=True,
     )
