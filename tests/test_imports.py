@@ -6,7 +6,7 @@ import grimp
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    graph = grimp.build_graph("abreast", exclude_type_checking_imports=True, cache_dir=None)
+    graph = grimp.build_graph("abreast", cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     # Sorting raises a CycleError, which names the modules of the circle.
     order = list(graphlib.TopologicalSorter(imports).static_order())

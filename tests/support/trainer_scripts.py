@@ -179,6 +179,108 @@ def masked():
     return _script(model_of("bert", "masked-lm"), rows, data_collator=collator)
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def stream():
+    script = causal()
+    rows = Stream(script["train_dataset"])
+    return script | {"train_dataset": rows, "eval_dataset": rows, "args": {"max_steps": 8}}
+
+
+def hub_stream():
+    script = classification()
+    rows = script["train_dataset"].to_iterable_dataset(num_shards=3).shuffle(seed=0, buffer_size=8)
+    return script | {"train_dataset": rows, "args": {"max_steps": 8}}
+
+
+def own_sampler():
+    def _get_train_sampler(self, train_dataset=None):
+        generator = torch.Generator().manual_seed(3)
+        return torch.utils.data.WeightedRandomSampler(range(1, ROWS + 1), ROWS, generator=generator)
+
+    return classification() | {"methods": {"_get_train_sampler": _get_train_sampler}}
+
+
+def own_loader():
+    def get_train_dataloader(self):
+        batches = [[2 * each, 2 * each + 1] for each in reversed(range(ROWS // 2))]
+        collate = transformers.default_data_collator
+        loader = torch.utils.data.DataLoader(self.train_dataset, batch_sampler=batches, collate_fn=collate)
+        return self.accelerator.prepare(loader)
+
+    return images() | {"methods": {"get_train_dataloader": get_train_dataloader}}
+
+
+def sharded_loader():
+    """The script gives each rank its own batches, as a list that no sampler describes."""
+
+    def get_train_dataloader(self):
+        rows = self.train_dataset
+        batches = [transformers.default_data_collator(rows[at : at + 2]) for at in range(0, ROWS - 1, 2)]
+        return batches[self.args.process_index :: self.args.world_size]
+
+    return images() | {"methods": {"get_train_dataloader": get_train_dataloader}}
+
+
+class Thawing(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, model=None, **_):
+        model.bert.requires_grad_(state.global_step >= 2)
+        model.classifier.requires_grad_(state.global_step < 6)
+
+
+def thawing():
+    script = classification()
+    optimizer = torch.optim.AdamW(script["model"].parameters(), 1e-3, eps=1e-6)
+    script["model"].bert.requires_grad_(False)
+    return script | {"optimizers": (optimizer, None), "callbacks": [Thawing()]}
+
+
+class Masking(transformers.TrainerCallback):
+    """Edits the gradients before the update, and keeps an average of the weights after it."""
+
+    def __init__(self, model):
+        self.average, self.norms = torch.optim.swa_utils.AveragedModel(model), []
+
+    def on_pre_optimizer_step(self, args, state, control, model=None, **_):
+        model.classifier.weight.grad[0] = 0
+
+    def on_optimizer_step(self, args, state, control, model=None, **_):
+        self.norms.append(model.classifier.weight.grad.norm().item())
+
+    def on_step_end(self, args, state, control, model=None, **_):
+        self.average.update_parameters(model)
+
+
+def masking():
+    script = classification()
+    return script | {"callbacks": [Masking(script["model"])]}
+
+
+def gathering():
+    """As TRL's trainers do, the loss collects a figure from all ranks."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        self.seen = self.accelerator.gather(outputs.loss.detach()[None])
+        return (outputs.loss, outputs) if return_outputs else outputs.loss
+
+    script = images()
+    return script | {"train_dataset": script["train_dataset"][:26], "methods": {"compute_loss": compute_loss}}
+
+
+def best_model():
+    saving = {"save_strategy": "epoch", "load_best_model_at_end": True, "greater_is_better": True}
+    schedule = {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0}}
+    stopping = {"callbacks": [transformers.EarlyStoppingCallback(2)]}
+    return classification() | stopping | {"args": saving | schedule | {"num_train_epochs": 5}}
+
+
 def trainer_for(library, script, folder, **arguments):
     """`library` is abreast or transformers."""
     given = script()

@@ -1,13 +1,14 @@
 """Which losses of the user's are split over micro-batches, and what they are a mean over."""
 
+import re
+
 import pytest
 import torch
 import transformers
 from support import tiny
 from torch.nn.functional import cross_entropy
 
-from abreast.frontends.model_config import take_special_tokens, using_cache
-from abreast.frontends.reading import BatchReader
+from abreast.frontends.reading import BatchReader, Key
 from abreast.frontends.splittable import LossProbe, count_next_tokens, find_counter
 
 RARE = 40
@@ -26,7 +27,7 @@ def outcome(model, of_tokens):
         return of_tokens(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten(), count)
 
     reader = BatchReader(ROWS, transformers.DataCollatorForSeq2Seq(tiny.tokenizer()), 0)
-    return find_counter(LossProbe.of(model, torch.device("cpu")), loss, reader, [(0, i) for i in range(4)])
+    return find_counter(LossProbe.of(model, torch.device("cpu")), loss, reader, [Key(0, i) for i in range(4)])
 
 
 def each(logits, labels):
@@ -68,14 +69,15 @@ def test_a_loss_that_is_no_mean_only_for_examples_that_were_not_tried_is_not_spl
     assert reason in outcome(model, loss)
 
 
-def test_flattened_examples_stay_apart_and_the_config_stays_as_it_was(model):
-    row = transformers.DataCollatorWithFlattening()(ROWS[:2])
-    with using_cache(model, False):
-        second = model(**row).logits[0, 3:]
-    torch.testing.assert_close(second, model(torch.tensor([ROWS[1]["input_ids"]])).logits[0])
-    assert model.config.use_cache
+def test_a_loss_that_fails_on_one_example_is_not_split_and_its_error_is_named(model):
+    def needs_two(logits, labels, count):
+        assert len(labels) > 6, "too few"
+        return cross_entropy(logits, labels)
+
+    assert re.search(r"AssertionError at test_own_losses.py:\d+ \(too few", outcome(model, needs_two))
 
 
-def test_the_model_learns_of_the_tokenizers_end_token(model):
-    take_special_tokens(model, tiny.tokenizer())
-    assert tiny.tokenizer().eos_token_id in model.generation_config.eos_token_id
+def test_a_fault_in_abreasts_own_code_is_not_taken_for_the_users(model):
+    reader = BatchReader(ROWS, transformers.DataCollatorForSeq2Seq(tiny.tokenizer()), 0)
+    with pytest.raises(AttributeError, match="epoch"):
+        find_counter(LossProbe.of(model, torch.device("cpu")), None, reader, [(0, 0)])

@@ -12,7 +12,6 @@ from support.kernels import tf32_restored
 
 import abreast
 from abreast.cluster.devices import configure_kernels
-from abreast.frontends.engine_setup import default_optimizer
 
 EARLIER_SWITCHES = {
     "none": (lambda: None, False),
@@ -92,7 +91,7 @@ def test_no_kernels_are_fetched_from_the_hub(front_end, tmp_path):
 def test_an_8_bit_optimizer_keeps_the_state_of_embeddings_in_fp32(optim, tmp_path):
     pytest.importorskip("bitsandbytes")
     model = scripts.model_of("llama", "causal-lm", intermediate_size=256, vocab_size=256)
-    optimizer = default_optimizer(trainer_of(model, tmp_path, optim=optim), model.parameters())
+    optimizer = trainer_of(model, tmp_path, optim=optim).create_optimizer()
     for weight in model.parameters():
         weight.grad = torch.ones_like(weight)
     with torch.compiler.set_stance("force_eager"):  # bitsandbytes would compile its kernels for the CPU

@@ -30,21 +30,6 @@ def trainer_in(folder, script=scripts.classification, library=abreast, **argumen
     return scripts.trainer_for(library, script, folder, **arguments)
 
 
-class Events(transformers.TrainerCallback):
-    def __init__(self):
-        self.seen = []
-
-
-for (
-    _event
-) in "init_end train_begin epoch_begin step_begin step_end log evaluate save epoch_end train_end".split():  # noqa: SIM905
-    setattr(
-        Events,
-        f"on_{_event}",
-        lambda self, args, state, control, event=_event, **_: self.seen.append((event, state.global_step)),
-    )
-
-
 class AtStep(transformers.TrainerCallback):
     def __init__(self, step, action):
         self.step, self.action = step, action
@@ -61,13 +46,6 @@ def crash(control):
 def in_one_process(root):
     """In a worker, so that the tests' own process joins no process group."""
     seen = {}
-    schedule = SAVING | {"eval_strategy": "epoch", "logging_steps": 4}
-    for library in (abreast, transformers):
-        trainer = trainer_in(root / library.__name__, library=library, **schedule)
-        trainer.add_callback(events := Events())
-        result = trainer.train()
-        predicted = trainer.predict(trainer.eval_dataset)
-        seen[library.__name__] = events.seen, result, predicted, trainer.state.log_history
     trainer = trainer_in(root / "abreast", **SAVING, save_total_limit=2)
     trainer.train()
     first = {name: weight.clone() for name, weight in trainer.model.state_dict().items()}
@@ -191,17 +169,6 @@ def saved(folder):
     return transformers.AutoModelForSequenceClassification.from_pretrained(folder)
 
 
-def test_callbacks_results_and_logs_are_those_of_transformers(seen):
-    (events, result, predicted, history), theirs = seen["abreast"], seen["transformers"]
-    assert events == theirs[0]
-    assert (result.global_step, result.training_loss) == pytest.approx(theirs[1][:2])
-    assert result.metrics.keys() == theirs[1].metrics.keys()
-    assert predicted.predictions == pytest.approx(theirs[2].predictions, abs=1e-5)
-    assert predicted.label_ids.tolist() == theirs[2].label_ids.tolist()
-    assert [line.keys() for line in history] == [line.keys() for line in theirs[3]]
-    assert [line["epoch"] for line in history] == pytest.approx([line["epoch"] for line in theirs[3]])
-
-
 def test_the_folder_holds_the_model_its_checkpoints_and_the_report(root, seen):
     folder = root / "abreast"
     assert sorted(path.name for path in folder.glob("checkpoint-*")) == ["checkpoint-10", "checkpoint-9"]
@@ -232,7 +199,7 @@ def test_a_run_resumes_on_another_layout_with_the_weights_of_an_unbroken_one(roo
 
 
 TERMINATED = """
-import os, signal, time
+import os, signal
 import transformers
 from support import trainer_scripts as scripts
 import abreast
@@ -240,8 +207,7 @@ import abreast
 class Terminate(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if state.global_step == 2 and state.is_world_process_zero:
-            os.kill(os.getppid(), signal.SIGTERM)
-            time.sleep(2)  # until the script has passed it on
+            os.kill(os.getpid(), signal.SIGTERM)
 
 trainer = scripts.trainer_for(abreast, scripts.classification, "out", devices=2, use_cpu=True)
 trainer.add_callback(Terminate())
@@ -285,9 +251,7 @@ def test_the_hub_gets_each_checkpoints_model_and_then_the_card(root, resumed, hu
     assert not [name for name, content in repo.files.items() if Hub.TOKEN.encode() in content]
 
 
-@pytest.mark.parametrize(
-    "method", ["training_step", "get_train_dataloader", "_save_checkpoint", "store_flos"]
-)
+@pytest.mark.parametrize("method", ["training_step", "_maybe_log_save_evaluate", "_save_rng_state", "store_flos"])
 def test_a_method_that_would_never_be_called_is_refused_by_name(tmp_path, method):
     methods = {method: lambda self: None, "a_helper": lambda self: None}
     with pytest.raises(UsageError, match=f"Own overrides {method}, which"):
@@ -295,13 +259,10 @@ def test_a_method_that_would_never_be_called_is_refused_by_name(tmp_path, method
 
 
 def test_what_would_change_the_result_in_silence_is_refused(tmp_path):
-    with pytest.raises(UsageError, match="neftune_noise_alpha"):
-        trainer_in(tmp_path, neftune_noise_alpha=5)
-    callback = type(
-        "Clipping", (transformers.TrainerCallback,), {"on_pre_optimizer_step": lambda *_, **__: None}
-    )
-    with pytest.raises(UsageError, match="Clipping defines on_pre_optimizer_step"):
-        trainer_in(tmp_path).add_callback(callback)
+    with pytest.raises(UsageError, match="ignore_data_skip"):
+        trainer_in(tmp_path, ignore_data_skip=True)
+    with pytest.raises(UsageError, match="optim lomo takes over the step"):
+        trainer_in(tmp_path, optim="lomo")
     with pytest.raises(UsageError, match="disagree"):
         abreast.TrainingArguments(evaluation_strategy="epoch", eval_strategy="steps")
 

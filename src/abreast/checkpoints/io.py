@@ -51,7 +51,8 @@ def write_tensors(folder: Path, tensors: Tensors, ranks: Ranks) -> list[Path]:
 
 def copy_to_host(tensors: Tensors, buffers: Tensors) -> Tensors:
     """Return copies of `tensors` on the CPU. `buffers` are earlier copies, whose memory is used again."""
-    for name in tensors.keys() & buffers.keys():
+    buffers = {name: each for name, each in buffers.items() if name in tensors and each.shape == tensors[name].shape}
+    for name in buffers:
         _local(buffers[name]).copy_(_local(tensors[name]))
     return {
         name: buffers[name] if name in buffers else tensors[name].to("cpu", copy=True) for name in tensors

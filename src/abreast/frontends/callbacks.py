@@ -106,6 +106,10 @@ class Callbacks(Hook):
         self._maybe_log_save_evaluate(state)
 
     def after_training(self, state: LoopState) -> None:
+        self._finalize_training(state)
+
+    def _finalize_training(self, state: LoopState) -> None:
+        """transformers' memory tracker tells the stage from the name of the function that calls it."""
         trainer, shown = self._trainer, self._trainer.state
         self._engine.state.require_finite()
         self._take_mean_loss()

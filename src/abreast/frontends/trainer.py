@@ -117,8 +117,8 @@ class Trainer(TrainerOutputs, TransformersTrainer):
         self, *_: Any, trial: Any = None, ignore_keys_for_eval: list[str] | None = None, **__: Any
     ) -> TrainOutput:
         self._hidden.close()
-        args, settings = self.args, settings_of(self.args)[0]
-        request = training.Request(self._resume_from, ignore_keys_for_eval, not is_in_job())
+        args, (settings, notices) = self.args, settings_of(self.args)
+        request = training.Request(settings, notices, self._resume_from, ignore_keys_for_eval, not is_in_job())
         self.callback_handler.model = self.model
         try:
             self._set_use_cache()

@@ -27,7 +27,7 @@ from abreast.frontends.overrides import overrides, replaced
 from abreast.frontends.reading import host_generators_kept
 from abreast.frontends.record import RunRecord
 from abreast.frontends.resuming import StartFinder, from_first_rank
-from abreast.frontends.settings import hub_settings, settings_of
+from abreast.frontends.settings import hub_settings
 from abreast.frontends.steps import StepLoader, StepShape
 from abreast.models.float16 import widened
 from abreast.options import Settings
@@ -46,6 +46,8 @@ _UNTRAINED = (
 
 
 class Request(NamedTuple):
+    settings: Settings
+    notices: list[str]
     resume_from: Any
     ignore_keys: list[str] | None
     has_workers: bool
@@ -69,7 +71,8 @@ def train_on_this_rank(trainer: Any, request: Request) -> TrainOutput | Stopped 
 class TrainerRun:
     def __init__(self, trainer: Any, request: Request) -> None:
         self._trainer, self._request, self._args, self._ranks = trainer, request, trainer.args, join_ranks()
-        self._settings, self._notices = settings_of(trainer.args)
+        self._settings = request.settings.model_copy(update={"output_dir": Path(trainer.args.output_dir)})
+        self._notices = list(request.notices)
         self.checkpoints: TrainerCheckpoints
         self.record: RunRecord
         self._callbacks: Callbacks | None = None
@@ -155,7 +158,7 @@ class TrainerRun:
             raise UsageError(f"{start.where} is of a run on other data or batches. Resume with the same.")
         steps, epochs = shape.run_length(args)
         trainer.state, trainer.control = (
-            TrainerState(train_batch_size=args.train_batch_size),
+            TrainerState(train_batch_size=args.train_batch_size, total_flos=0.0),
             TrainerControl(),
         )
         trainer.state.is_hyper_param_search = ranks.gather(trainer._trial is not None)[0]

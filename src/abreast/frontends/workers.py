@@ -52,6 +52,7 @@ def on_every_device(
         with (
             replaced(trainer, **dict.fromkeys(_OF_RANK_0 + left_out)),
             replaced(trainer.accelerator, _dataloaders=[]),
+            replaced(trainer.accelerator.gradient_state, _dataloader_references_ref=[None]),
             replaced(handler, callbacks=callbacks, train_dataloader=None, eval_dataloader=None),
             replaced(handler, optimizer=trainer.optimizer, lr_scheduler=trainer.lr_scheduler),
         ):
