@@ -123,7 +123,7 @@ def with_head():
         return (loss, outputs) if return_outputs else loss
 
     script, head = scripts.classification(), torch.nn.Linear(3, 2)
-    optimizer = torch.optim.AdamW([*script["model"].parameters(), *head.parameters()], 1e-3, eps=1e-6)
+    optimizer = torch.optim.SGD([*script["model"].parameters(), *head.parameters()], 0.05, momentum=0.9)
     return script | {"optimizers": (optimizer, None), "methods": {"compute_loss": compute_loss}}
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
@@ -24,9 +24,9 @@ class GlobalLoader:
 
     def __init__(self, loader: Any, seed: int, ranks: Ranks, *, keep_last: bool = False) -> None:
         self.original, self._seed, self._ranks = loader, seed, ranks
-        self._source: Iterable[Any] = loader
+        self._source: Any = loader
         self._seeded = [loader]
-        self._next_epoch, self._readers = 0, 1
+        self._next_epoch = 0
         self._begun: tuple[int, Iterator[list[Key]]] | None = None
         self.reader, self.is_opaque = BatchReader(None, operator.itemgetter(0), seed), True
         self.length = len(loader) if has_length(loader) else None
@@ -58,7 +58,7 @@ class GlobalLoader:
         else:
             return
         self._seeded, self.is_opaque = [dataset, sampler, getattr(sampler, "sampler", None)], False
-        self.length = len(self._source) if has_length(self._source) else None  # type: ignore[arg-type]
+        self.length = len(self._source) if has_length(self._source) else None
 
     @property
     def is_stream(self) -> bool:
@@ -94,7 +94,8 @@ class GlobalLoader:
             return
         first = on_host(list(itertools.islice(own, 1)))
         readers = ranks.size if len(set(ranks.gather(str(Checksum().add(first))))) > 1 else 1
-        self.length, self._readers = self.length and self.length // self._readers * readers, readers
+        lengths = ranks.gather(len(self._source) if has_length(self._source) else None)[:readers]
+        self.length = None if None in lengths else sum(lengths)
         own = itertools.chain(first, own) if ranks.rank < readers else iter(())
         while any(by_rank := ranks.gather(on_host(list(itertools.islice(own, at_once))))):
             yield from (each for row in itertools.zip_longest(*by_rank) for each in row if each is not None)
