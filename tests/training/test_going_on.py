@@ -209,6 +209,15 @@ def test_a_released_run_keeps_its_rows_without_targets(model, emptied):
         assert (decision, len(job.stores["train"])) == ("resume", 4)
 
 
+def test_later_checkpoints_of_a_run_of_the_first_release_say_how_it_began(model):
+    options = {"model": model, "train_file": TEXTS}
+    stored = as_released(attempt(**options)[2], model)
+    del stored["parameters_version"], stored["streamed"]
+    for _ in range(2):
+        decision, job, stored = attempt(stored, streaming=True, **options)
+        assert (decision, job.is_streamed, stored["parameters_version"]) == ("resume", False, 1)
+
+
 def test_a_released_reranker_keeps_its_squared_error(tmp_path):
     bert = tiny.save_model(tmp_path / "bert", "bert", "classification", num_labels=1)
     options = {"model": bert, "train_file": [{"text": f"w{row}", "label": row % 2} for row in range(4)]}

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 from abreast.options import Settings
 
-State = Record = dict[str, Any]
+State = dict[str, Any]
+Record = dict[str, Any]
 
 RECORD_VERSION = 2
 """Increase this when a record's entries or a default change, and say here what they were before."""
