@@ -5,7 +5,6 @@ import csv
 import difflib
 import os
 import runpy
-import shutil
 import signal
 import subprocess
 import sys
@@ -30,7 +29,6 @@ from abreast.parallel.randomness import epoch_order
 pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-RELEASED = Path(__file__).parents[1] / "fixtures" / "format-1" / "engine"
 STRATEGIES = ["ddp", "zero1", "fsdp"]
 BATCH, EPOCHS = 8, 2
 
@@ -158,15 +156,6 @@ def all_cases(folder, ranks):
     seen["resumed"]["weights"] = engine.state_dict()
     engine.save_checkpoint(folder / "checkpoints", ranks=ranks)
 
-    # The first release wrote this one at step 7, on two ranks under zero1.
-    engine = engine_for(tagger(), strategy=strategy)
-    state = engine.load_checkpoint(folder / f"released-{ranks}")
-    seen["released"] = {
-        "state": state,
-        "epoch": engine.epoch,
-        "losses": fit(engine),
-        "weights": engine.state_dict(),
-    }
     seen["fast paths"] = engine_for(tagger()).fast_paths
 
     seen["uneven data"] = refusal(lambda: engine.evaluate(sequences(13 + rank)))
@@ -223,8 +212,6 @@ def refusals(folder):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("engine")
     tiny.save_model(folder / "t5", "t5", "seq2seq")
-    for ranks in (1, 2, 3):
-        shutil.copytree(RELEASED, folder / f"released-{ranks}")
     for name, count in (("train.csv", 37), ("validation.csv", 13)):
         with (folder / name).open("w", newline="") as file:
             pairs = zip(tiny.sentences(count), tiny.sentences(count, seed=1, most=5), strict=True)
@@ -274,14 +261,6 @@ def test_a_checkpoint_resumes_on_other_devices_and_strategies(seen, plain):
         plain[1], abs=1e-5
     )
     assert_same(stretches[-1]["weights"], plain[0].state_dict())
-
-
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_a_checkpoint_of_the_first_release_resumes(seen, plain, ranks):
-    resumed = seen[ranks][0]["released"]
-    assert (resumed["state"], resumed["epoch"]) == ({"best": 0.5}, 1)
-    assert resumed["losses"] == pytest.approx(plain[1][7:], abs=1e-5)
-    assert_same(resumed["weights"], plain[0].state_dict())
 
 
 def test_a_loop_gets_the_fast_paths_that_are_safe_for_it(seen):

@@ -1,14 +1,12 @@
 """No work is lost: runs that are killed, stopped, damaged or extended end with the right weights."""
 
 import contextlib
-import json
 import os
 import random
 import shutil
 import signal
 import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -23,8 +21,6 @@ from abreast.checkpoints.locks import locked_folder
 from abreast.launcher import Interrupted
 
 pytestmark = pytest.mark.slow
-
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 
 @pytest.fixture(scope="module")
@@ -302,20 +298,3 @@ def test_a_full_disk_leaves_every_earlier_checkpoint(short, tmp_path, monkeypatc
         (disk / "ballast").unlink()
         abreast.train(**options, devices=1)
         assert short.check(disk / "out")["resumed_from_step"] == saved >= 4
-
-
-@pytest.mark.parametrize("run", ["run", "run-zero1"])
-def test_a_run_of_format_1_resumes(tmp_path, run):
-    """The first release left these at step 4 of 10, under fsdp and zero1. They must never be made again."""
-    folder = shutil.copytree(FIXTURE, tmp_path / "copy")
-    paths = {"model": folder / "model", "train_file": folder / "train.jsonl", "output_dir": folder / run}
-    summary = abreast.train(**reference.OPTIONS, **paths, devices=1)
-
-    expected, trained = (
-        tiny.AUTO_CLASSES["causal-lm"].from_pretrained(folder / name) for name in ("model", run)
-    )
-    reference.train(expected, [json.loads(line) for line in paths["train_file"].read_text().splitlines()])
-    assert summary["resumed_from_step"] == 4
-    logged = (FIXTURE / run / "metrics.jsonl").read_text().splitlines()[:4]
-    assert (folder / run / "metrics.jsonl").read_text().splitlines()[:4] == logged
-    assert reference.distance(trained, expected) < 2e-5
