@@ -7,9 +7,8 @@ from importlib import metadata
 import pytest
 
 from abreast.cluster import hazards
-from abreast.doctor import builds
-from abreast.doctor.machine import check_limits
-from abreast.doctor.names import check_host_name
+from abreast.doctor import machine
+from abreast.doctor.machine import check_host_name, check_limits
 
 
 @pytest.fixture
@@ -67,7 +66,7 @@ def test_the_hosts_own_name(address, spans_hosts, words, monkeypatch):
 
 
 def pretend_installed(monkeypatch, versions, requirements=()):
-    monkeypatch.setattr(builds, "installed", versions.get)
+    monkeypatch.setattr(machine, "installed", versions.get)
     monkeypatch.setattr(metadata, "requires", lambda name: requirements)
 
 
@@ -83,7 +82,7 @@ def test_a_compiled_package_is_loaded_in_a_process_of_its_own(source, status, wo
     (tmp_path / "torchvision.py").write_text(source)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     pretend_installed(monkeypatch, {"torchvision": "0.1"})
-    (finding,) = builds.check_builds(gpus=0)
+    (finding,) = machine.check_builds(gpus=0)
     assert finding.status == status
     assert words in f"{finding.detail} {finding.fix}"
 
@@ -91,7 +90,7 @@ def test_a_compiled_package_is_loaded_in_a_process_of_its_own(source, status, wo
 def test_libraries_that_do_not_suit_each_other(monkeypatch):
     requirements = ["torch>=9", 'torch>=10; extra == "dev"', "absent>=1", "not a (requirement"]
     pretend_installed(monkeypatch, {"peft": "0.1", "torch": "2.1+cpu"}, requirements)
-    assert [it.detail for it in builds.check_builds(gpus=0)] == [
+    assert [it.detail for it in machine.check_builds(gpus=0)] == [
         "peft 0.1 needs torch>=9, but it is 2.1+cpu."
     ]
 
@@ -99,7 +98,7 @@ def test_libraries_that_do_not_suit_each_other(monkeypatch):
 def test_deepspeed_without_a_toolkit(monkeypatch, tmp_path):
     pretend_installed(monkeypatch, {"deepspeed": "0.16"})
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    assert ["nvcc" in it.detail for it in builds.check_builds(gpus=1)] == [True]
+    assert ["nvcc" in it.detail for it in machine.check_builds(gpus=1)] == [True]
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/nvcc").touch()
-    assert not [*builds.check_builds(gpus=1)]
+    assert not [*machine.check_builds(gpus=1)]

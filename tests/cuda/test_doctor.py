@@ -7,7 +7,7 @@ import torch
 
 from abreast.cli import main
 from abreast.doctor.gpu_check import cases
-from abreast.doctor.gpu_check.dropout import check_dropout
+from abreast.doctor.gpu_check.gradients import check_dropout
 from abreast.doctor.gpu_check.rank import Rank
 from abreast.fast_paths import unpadded_model
 

@@ -9,7 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from abreast import JobError
-from abreast.sagemaker.container import packages, results, variables
+from abreast.sagemaker.container import packages
+from abreast.sagemaker.container.entry import collect_results
+from abreast.sagemaker.container.host import driver_variables
 
 UNSUPPORTED_DRIVER = 803  # CUDA_ERROR_SYSTEM_DRIVER_MISMATCH
 
@@ -37,7 +39,7 @@ def test_the_compatibility_library_never_replaces_a_driver_that_would_do(
     link.symlink_to(library)
     version.write_text(f"NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  {host}  Release Build")
     expected = {"LD_LIBRARY_PATH": f"{tmp_path}:/opt/amazon/efa/lib"} if is_used else {}
-    assert variables.driver_variables(link, version) == expected
+    assert driver_variables(link, version) == expected
 
 
 @pytest.mark.parametrize("version", ["2.9.0+cu130", "2.10.0", "2.13.0a0+8145d630e8.nv26.6"])
@@ -63,6 +65,6 @@ def test_a_models_folders_go_into_the_model_and_logs_do_not(tmp_path):
     for name in of_model + others:
         (tmp_path / "out" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "out" / name).touch()
-    results.collect(host, SimpleNamespace(masks={}), tmp_path / "out")
+    collect_results(host, SimpleNamespace(masks={}), tmp_path / "out")
     assert all((host.model / name).exists() for name in of_model)
     assert [path.name for path in host.reports.iterdir()] == ["logs"]

@@ -28,8 +28,7 @@ def floor(monkeypatch):
 
 def choose(instance_type, command="run", **options):
     from abreast.sagemaker.findings import Findings
-    from abreast.sagemaker.images import choose_image
-    from abreast.sagemaker.instances import check_instances
+    from abreast.sagemaker.instances import check_instances, choose_image
     from abreast.sagemaker.job_options import read_job_options
 
     options = read_job_options(PLACE | {"instance_type": instance_type} | options)

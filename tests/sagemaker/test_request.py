@@ -189,8 +189,7 @@ def test_get_execution_role_names_an_assumed_role_and_refuses_a_user(aws):
 
 
 def test_the_tables_of_registries_and_disks_agree_with_the_fact_sheet(shared):
-    from abreast.sagemaker import images
-    from abreast.sagemaker.instances import Instances
+    from abreast.sagemaker.instances import _ACCOUNTS, _ACCOUNTS_WITHOUT_HUGGING_FACE, Instances
 
     def rows(name):
         return csv.DictReader((shared / "sagemaker" / name).read_text().splitlines())
@@ -198,7 +197,7 @@ def test_the_tables_of_registries_and_disks_agree_with_the_fact_sheet(shared):
     for row in rows("instances.csv"):
         assert Instances.of(row["instance_type"]).disk_gb == (int(row["local_nvme_gb"] or 0) or None), row
     known = {row["region"]: row for row in rows("registries.csv")}
-    for region, account in images._ACCOUNTS.items():
+    for region, account in _ACCOUNTS.items():
         assert known[region]["pytorch"] == known[region]["huggingface-pytorch-training"] == account
-    for region, account in images._ACCOUNTS_WITHOUT_HUGGING_FACE.items():
+    for region, account in _ACCOUNTS_WITHOUT_HUGGING_FACE.items():
         assert known[region]["pytorch"] == account

@@ -8,6 +8,7 @@ import re2
 
 _MEMORY_BYTES = 128 << 20
 """With too little for its DFA, RE2 silently matches 100 times more slowly. It takes only what it uses."""
+_compiled = functools.cache(re2.compile)
 
 
 class PatternSet:
@@ -43,11 +44,6 @@ class Prefilter:
 def search(pattern: str, text: str) -> Any:
     """Return the first match of `pattern` in `text`, or None."""
     return _compiled(pattern).search(text)
-
-
-@functools.cache
-def _compiled(pattern: str) -> Any:
-    return re2.compile(pattern)
 
 
 def _options() -> Any:

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 from abreast.diagnosis import patterns
 from abreast.diagnosis.catalogue import catalogue
-from abreast.diagnosis.collectors import unwrap_record
-from abreast.diagnosis.lines import cleaned, lines_to_read
+from abreast.diagnosis.lines import cleaned, lines_to_read, unwrap_record
 from abreast.diagnosis.matching import search
 from abreast.diagnosis.parsed_log import LogEntry, ParsedLog
 from abreast.diagnosis.segments import Origin, Segment, split_line

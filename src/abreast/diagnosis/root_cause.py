@@ -5,10 +5,9 @@ from enum import IntEnum
 
 from abreast.diagnosis import patterns
 from abreast.diagnosis.catalogue import MatchRule, Symptom, catalogue
-from abreast.diagnosis.divergence import from_numbers
 from abreast.diagnosis.findings import Finding, findings
 from abreast.diagnosis.parsed_log import ExceptionChain, Frame, LogEntry, ParsedLog
-from abreast.diagnosis.timeouts import from_timeouts
+from abreast.diagnosis.silent_causes import from_losses, from_timeouts
 
 _STEPS_TO_RECOVER = 3  # fewer can be buffered output, which a dying process flushes last
 _ENTRY_FUNCTIONS = ("_run_module_as_main", "_wrap")  # of `python -m`, and of torch's spawn
@@ -41,7 +40,7 @@ def find_root_cause(log: ParsedLog) -> tuple[Finding, list[Finding]]:
     if weighed:
         chosen = _earliest([finding for severity, finding in weighed if severity == best])
         return chosen, [finding for _, finding in weighed if _agrees(finding, chosen)]
-    if inferred := from_numbers(log):
+    if inferred := from_losses(log):
         return inferred, [inferred]
     if seen := symptoms(log):
         return Finding(causes["unknown"], seen[0][1]), []

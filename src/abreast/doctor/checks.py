@@ -6,9 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from abreast.doctor.all_reduce import check_links
-from abreast.doctor.builds import check_builds
-from abreast.doctor.machine import check_devices, check_host, check_limits, check_software, versions
-from abreast.doctor.names import check_host_name
+from abreast.doctor.machine import (
+    check_builds,
+    check_devices,
+    check_host,
+    check_host_name,
+    check_limits,
+    check_software,
+    versions,
+)
 from abreast.doctor.results import CheckResult
 from abreast.errors import JobError, UsageError
 from abreast.launcher import Nodes, join_job

@@ -1,10 +1,12 @@
-"""Checks one machine: its libraries, devices, precision, memory and disks."""
+"""Checks one machine: its libraries and their builds, its devices, memory and disks, and its name."""
 
 import os
 import platform
 import re
 import shutil
+import socket
 import subprocess
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -19,14 +21,33 @@ from abreast.cluster.devices import DeviceKind, gpu_identities
 from abreast.cluster.drivers import gpu_conditions, gpu_libraries
 from abreast.cluster.precision import choose_precision
 from abreast.data.cache import cache_folder
+from abreast.diagnosis import diagnose
 from abreast.doctor.results import CheckResult, Status, size
 from abreast.errors import UsageError
+from abreast.launcher.rendezvous.addresses import is_loopback
 from abreast.version import VERSION
 
 _AMPLE_SHARED_BYTES = 2**30
 _LEAST_DISK_BYTES = 2**28
 _AMPLE_DISK_BYTES = 10 * 2**30
 _SHOWN = ("torch", "transformers", "accelerate", "deepspeed", "peft", "bitsandbytes")
+
+_LIBRARIES = (
+    *("transformers", "accelerate", "datasets", "peft", "trl", "deepspeed", "bitsandbytes"),
+    *("torchvision", "torchaudio", "xformers"),
+)
+# transformers imports these whenever they are installed, so a broken one stops any job.
+_TRIALS = {
+    "torchvision": "import torchvision",
+    "torchaudio": "import torchaudio",
+    "flash_attn": "import torch, flash_attn",
+}
+_GPU_TRIALS = {
+    "triton": "import triton",
+    # It imports without its library, and fails only at the first use.
+    "bitsandbytes": "import bitsandbytes.functional as f, torch; f.quantize_4bit(torch.ones(64).cuda())",
+}
+_TRIAL_SECONDS = 120
 
 
 def versions() -> str:
@@ -38,7 +59,7 @@ def versions() -> str:
 def check_software() -> Iterator[CheckResult]:
     yield CheckResult("versions", versions())
     # A checkout that is only on PYTHONPATH has no list of requirements.
-    for needed in requirements_of("abreast") if installed("abreast") else ():
+    for needed in _requirements_of("abreast") if installed("abreast") else ():
         version = installed(needed.name)
         if not (version and needed.specifier.contains(version, prereleases=True)):
             fault = f"{needed.name} is {version or 'missing'}, but abreast needs {needed}."
@@ -50,7 +71,7 @@ def check_software() -> Iterator[CheckResult]:
             yield CheckResult("versions", fault, "warning", f"Install the toolkit of CUDA {cuda}.")
 
 
-def requirements_of(library: str) -> Iterator[Requirement]:
+def _requirements_of(library: str) -> Iterator[Requirement]:
     """Yield what an installed library needs here, without its extras."""
     for line in metadata.requires(library) or []:
         try:
@@ -143,3 +164,69 @@ def _disk(purpose: str, folder: Path, alternative: str, is_needed: bool = True) 
     status = worst if free < _LEAST_DISK_BYTES else "warning"
     fix = f"Make room in that folder, or {alternative}."
     return CheckResult("disk", f"Only {size(free)} is free for {place}.", status, fix)
+
+
+def check_builds(gpus: int) -> Iterator[CheckResult]:
+    yield from _conflicts()
+    for package, code in (_TRIALS | _GPU_TRIALS if gpus else _TRIALS).items():
+        if installed(package):
+            yield _try_import(package, code)
+    if gpus and installed("deepspeed") and not _has_toolkit():
+        fix = (
+            "Install the CUDA toolkit and set CUDA_HOME, or uninstall DeepSpeed, which abreast does not need."
+        )
+        yield CheckResult(
+            "builds", "DeepSpeed is installed, but the nvcc that it needs is not.", "warning", fix
+        )
+
+
+def _conflicts() -> Iterator[CheckResult]:
+    for library in filter(installed, _LIBRARIES):
+        for needed in _requirements_of(library):
+            version = installed(needed.name)
+            if version and not needed.specifier.contains(version, prereleases=True):
+                wanted = f"{needed.name}{needed.specifier}"
+                detail = f"{library} {installed(library)} needs {wanted}, but it is {version}."
+                yield CheckResult(
+                    "builds", detail, "warning", f"pip install '{wanted}', or change {library}."
+                )
+
+
+def _try_import(package: str, code: str) -> CheckResult:
+    """Load a package in a process of its own, since a wrong build may crash it."""
+    name = f"{package} {installed(package)}"
+    command = [sys.executable, "-c", code]
+    try:
+        ended = subprocess.run(command, capture_output=True, timeout=_TRIAL_SECONDS)
+    except subprocess.TimeoutExpired:
+        fix = f"Run `python -c '{code}'` to see where it waits."
+        return CheckResult("builds", f"{name} did not load within {_TRIAL_SECONDS} s.", "warning", fix)
+    if ended.returncode == 0:
+        return CheckResult("builds", f"{name} loads")
+    diagnosis = diagnose(ended.stderr)
+    is_named = diagnosis.cause not in ("python-exception", "unknown", "none")
+    fix = diagnosis.fix if is_named else f"Install a {package} that is built for this torch, or uninstall it."
+    reason = diagnosis.evidence or f"its process ended with status {ended.returncode}"
+    return CheckResult("builds", f"{name} does not load: {reason}", "warning", fix)
+
+
+def _has_toolkit() -> bool:
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    if home:
+        return Path(home, "bin", "nvcc").exists()
+    return bool(shutil.which("nvcc")) or Path("/usr/local/cuda/bin/nvcc").exists()
+
+
+def check_host_name(spans_hosts: bool) -> Iterator[CheckResult]:
+    """Yield only warnings, since abreast's own jobs connect by address."""
+    name = socket.gethostname()
+    try:
+        addresses = [str(found[4][0]) for found in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
+    except (OSError, UnicodeError):
+        detail = f"{name} does not resolve, so torchrun's c10d rendezvous would wait for it in vain."
+        yield CheckResult("host name", detail, "warning", "Add it to /etc/hosts, with this host's address.")
+        return
+    if spans_hosts and all(map(is_loopback, addresses)):
+        detail = f"{name} resolves to {addresses[0]}, which Gloo under torchrun would give to other nodes."
+        fix = "Map it to this host's own address in /etc/hosts, or set GLOO_SOCKET_IFNAME."
+        yield CheckResult("host name", detail, "warning", fix)

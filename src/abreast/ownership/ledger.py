@@ -1,5 +1,6 @@
 """A folder's ledger: the files that abreast wrote there, with enough to tell that one was edited since."""
 
+import functools
 import hashlib
 import json
 import os
@@ -10,12 +11,15 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from abreast.files import flush, give_usual_modes, write_whole
-from abreast.ownership.names import ENTRY_FILES, LEDGER, RANK_LOG
-from abreast.ownership.unrecorded import Writer, read_object, recognize
+from abreast.ownership.names import CHECKPOINT_PART, ENTRY_FILES, FAILURE, LEDGER, RANK_LOG
+from abreast.ownership.unrecorded import Writer, is_failure_record, read_object, recognize
 
 _LARGE_BYTES = 2**24
 """A larger file is not read again while it has the size and the time with which it was written."""
 Stamp = dict[str, Any]
+
+_DEPTH = 3
+"""That of the deepest name in a ledger, such as merged/1_Pooling/config.json."""
 
 
 class Ledger:
@@ -181,3 +185,18 @@ def _has_a_stamp(file: Path, stamps: list[Stamp]) -> bool:
     if any(stamp.get("mtime_ns") == status.st_mtime_ns for stamp in alike):
         return True
     return bool(alike) and _stamp(file)["sha256"] in [stamp["sha256"] for stamp in alike]
+
+
+def without_outputs(files: Iterable[Path]) -> list[Path]:
+    """Leave out the files that are as abreast wrote them, unless there are no others."""
+    ledger_of = functools.cache(Ledger)
+
+    def is_output(file: Path) -> bool:
+        if file.name == "manifest.json":
+            return any(CHECKPOINT_PART.fullmatch(other.name) for other in file.parent.iterdir())
+        if CHECKPOINT_PART.fullmatch(file.name) or (file.name == FAILURE and is_failure_record(file)):
+            return True
+        return any(ledger_of(up).owns(file.relative_to(up).as_posix()) for up in file.parents[:_DEPTH])
+
+    files = list(files)
+    return [file for file in files if not is_output(file)] or files

@@ -11,8 +11,8 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from abreast.errors import UsageError
-from abreast.sagemaker.files import files_under
 from abreast.sagemaker.secret_store import SecretStore
+from abreast.sagemaker.source import files_under
 
 _PACKAGE = Path(__file__).parents[1]
 NEEDED_TO_RUN_A_SCRIPT = (

@@ -11,8 +11,8 @@ from abreast.data.paths import format_of
 from abreast.errors import UsageError, did_you_mean
 from abreast.sagemaker.account import Account, split_uri
 from abreast.sagemaker.container.job_spec import CHANNELS, OWN_CHANNEL
-from abreast.sagemaker.files import files_under
 from abreast.sagemaker.findings import Findings
+from abreast.sagemaker.source import files_under
 
 _GLOB = re.compile(r"[*?[]")
 _NAMES_SHOWN = 5

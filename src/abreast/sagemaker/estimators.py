@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from abreast.errors import UsageError
 from abreast.options import resolve
 from abreast.sagemaker.account import Account
-from abreast.sagemaker.images import NEWEST_TRANSFORMERS
+from abreast.sagemaker.instances import NEWEST_TRANSFORMERS
 from abreast.sagemaker.job_options import JobOptions, read_job_options
 from abreast.sagemaker.jobs import TrainingJob
 

@@ -1,6 +1,12 @@
-"""A job that exists: its status, following it, and stopping it."""
+"""Follows, stops and downloads a job that has been submitted."""
 
+import tarfile
+import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from botocore.exceptions import ConnectionError as UnreachableError
@@ -8,14 +14,14 @@ from botocore.exceptions import HTTPClientError
 
 from abreast.diagnosis import diagnose
 from abreast.errors import JobError, UsageError, printable
+from abreast.ownership.model_folder import model_of_download
 from abreast.redaction import redact
-from abreast.sagemaker.account import FAILURES, Account, aws_errors, error_code, is_denial
+from abreast.sagemaker.account import FAILURES, Account, aws_errors, error_code, is_denial, split_uri
 from abreast.sagemaker.container.job_spec import SECRET_VARIABLE
 from abreast.sagemaker.findings import say
-from abreast.sagemaker.logs import LogReader
 from abreast.sagemaker.secret_store import delete_secret
 
-ENDED = ("Completed", "Failed", "Stopped", "Deleting")
+_ENDED = ("Completed", "Failed", "Stopped", "Deleting")
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 10.0
 _SECONDS_FOR_LATE_LINES = 3.0
 _MAX_OUTAGE_SECONDS = 15 * 60
@@ -23,6 +29,8 @@ _TIME_OUTS = {
     "MaxRuntimeExceeded": "it reached max_run. Raise max_run",
     "MaxWaitTimeExceeded": "it reached max_wait. Raise max_wait, or do without spot instances",
 }
+
+_LOG_GROUP = "/aws/sagemaker/TrainingJobs"
 
 
 def with_fix(reason: str) -> str:
@@ -59,7 +67,7 @@ class TrainingJob:
         return description
 
     def model_data(self) -> Any:
-        uri = model_uri(self.describe())
+        uri = _model_uri(self.describe())
         if uri.endswith(".tar.gz"):
             return uri
         return {"S3DataSource": {"S3Uri": f"{uri}/", "S3DataType": "S3Prefix", "CompressionType": "None"}}
@@ -77,10 +85,10 @@ class TrainingJob:
 
     def show_status(self) -> None:
         description = self.describe()
-        say("status", describe_stage(description))
+        say("status", _describe_stage(description))
         for metric in description.get("FinalMetricDataList", []):
             say("metric", f"{metric['MetricName']} {metric['Value']:.5g}")
-        if description["TrainingJobStatus"] in ENDED:
+        if description["TrainingJobStatus"] in _ENDED:
             self.conclude(description)
 
     def show_logs(self) -> None:
@@ -130,7 +138,7 @@ class TrainingJob:
             say("warning", left)
 
 
-def model_uri(description: dict[str, Any]) -> str:
+def _model_uri(description: dict[str, Any]) -> str:
     """Return the URI of the model's archive or folder, also while the job is still running."""
     output = description["OutputDataConfig"]
     name = "model" if output.get("CompressionType") == "NONE" else "model.tar.gz"
@@ -138,7 +146,7 @@ def model_uri(description: dict[str, Any]) -> str:
     return (description.get("ModelArtifacts", {}).get("S3ModelArtifacts") or usual).rstrip("/")
 
 
-def describe_stage(description: dict[str, Any]) -> str:
+def _describe_stage(description: dict[str, Any]) -> str:
     status, stage = description["TrainingJobStatus"], description.get("SecondaryStatus")
     latest = (description.get("SecondaryStatusTransitions") or [{}])[-1]
     message = latest.get("StatusMessage") if latest.get("Status") == stage else None
@@ -148,7 +156,7 @@ def describe_stage(description: dict[str, Any]) -> str:
 class _Follower:
     def __init__(self, job: TrainingJob, shows_logs: bool) -> None:
         self._job, self._stage = job, ""
-        self._reader = LogReader(job.account.client("logs"), job.name) if shows_logs else None
+        self._reader = _LogReader(job.account.client("logs"), job.name) if shows_logs else None
 
     def follow(self) -> dict[str, Any]:
         pause, last_answer, has_ended = _SHORTEST_PAUSE, time.monotonic(), False
@@ -156,7 +164,7 @@ class _Follower:
             had_ended, lines = has_ended, 0
             try:
                 description = self._job._look_up() or self._job.describe()
-                has_ended = description["TrainingJobStatus"] in ENDED
+                has_ended = description["TrainingJobStatus"] in _ENDED
                 if not has_ended:
                     self._print_stage(description)
                 lines = self._lines_if_allowed(description)
@@ -174,7 +182,7 @@ class _Follower:
             time.sleep(_SECONDS_FOR_LATE_LINES if has_ended else pause)
 
     def _print_stage(self, description: dict[str, Any]) -> None:
-        if (stage := describe_stage(description)) != self._stage:
+        if (stage := _describe_stage(description)) != self._stage:
             self._stage = stage
             say("status", stage)
 
@@ -205,3 +213,116 @@ def _is_transient(error: BaseException) -> bool:
         or error_code(error).startswith(("Throttl", "TooManyRequests", "LimitExceeded"))
         or status.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500
     )
+
+
+@dataclass
+class _LogCursor:
+    token: str | None = None
+    events_read: int = 0
+    events_to_skip: int = 0
+
+
+class _LogReader:
+    def __init__(self, client: Any, job_name: str) -> None:
+        self._client, self._prefix = client, f"{job_name}/"
+        self._positions: dict[str, _LogCursor] = {}
+
+    def new_lines(self) -> Iterator[tuple[str, str]]:
+        """Yield (host, line) for each new line. After an error, the next call goes on from there."""
+        for stream in self._streams():
+            host = stream.removeprefix(self._prefix).rpartition("-")[0]
+            for message in self._new_messages(stream, self._positions.setdefault(stream, _LogCursor())):
+                yield host, message.replace("#011", "\t").replace("#015", "\n").strip("\n")
+
+    def _streams(self) -> list[str]:
+        """List the job's log streams anew, since a host's stream appears only once it has written."""
+        pages = self._client.get_paginator("describe_log_streams").paginate(
+            logGroupName=_LOG_GROUP, logStreamNamePrefix=self._prefix
+        )
+        try:
+            names = [stream["logStreamName"] for page in pages for stream in page["logStreams"]]
+        except FAILURES as error:
+            if error_code(error) != "ResourceNotFoundException":  # an account's first job makes the group
+                raise
+            return []
+        return sorted(names, key=lambda name: name.rpartition("-")[::-1])  # by the time that ends each name
+
+    def _new_messages(self, stream: str, position: _LogCursor) -> Iterator[str]:
+        """Yield a stream's new messages. A repeated token marks its end, and an empty page does not."""
+        while True:
+            token = {"nextToken": position.token} if position.token else {}
+            try:
+                page = self._client.get_log_events(
+                    logGroupName=_LOG_GROUP, logStreamName=stream, startFromHead=True, **token
+                )
+            except FAILURES as error:
+                if error_code(error) == "ResourceNotFoundException":
+                    return
+                if error_code(error) != "InvalidParameterException" or not token:
+                    raise
+                position.token, position.events_to_skip = None, position.events_read  # it lasts a day
+                continue
+            events = page["events"][position.events_to_skip :]
+            position.events_to_skip -= len(page["events"]) - len(events)
+            position.events_read += len(events)
+            is_last, position.token = page["nextForwardToken"] == position.token, page["nextForwardToken"]
+            yield from (event["message"] for event in events)
+            if is_last:
+                return
+
+
+def download_outputs(job: TrainingJob, folder: Path, overwrite: bool) -> None:
+    """Download the model into `folder`, and the logs and other output into its `output/`."""
+    description = job.describe()
+    if description["TrainingJobStatus"] not in _ENDED:
+        raise UsageError(f"{job.name} is still running. Follow it: {job.command('logs')}")
+    is_used = folder.is_dir() and any(folder.iterdir())
+    if folder.is_file() or (is_used and not overwrite):
+        raise UsageError(f"{folder} is not empty. Choose another output_dir, or add --overwrite_output_dir.")
+    model = _model_uri(description)
+    beside = model.rpartition("/")[0]
+    try:
+        with model_of_download(folder) if is_used else nullcontext(folder) as place:
+            has_model = _fetch(job.account, model, place)
+        has_output = _fetch(
+            job.account, f"{beside}/output{'.tar.gz' if model.endswith('.gz') else ''}", folder / "output"
+        )
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder}: {error.strerror or error}.") from error
+    if has_model:
+        say("model", str(folder))
+    if has_output:
+        say("output", str(folder / "output"))
+    job.require_success(description)
+    if not has_model:
+        raise JobError(f"There is no model in {model}. A script must save its model under SM_MODEL_DIR.")
+
+
+def _fetch(account: Account, uri: str, folder: Path) -> bool:
+    """Download and unpack `uri`, an archive or a folder, and return whether it held any file."""
+    if not uri.endswith(".tar.gz"):
+        return _fetch_folder(account, f"{uri}/", folder)
+    if account.has_object(uri) is False:
+        return False
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:  # /tmp may be too small for a model
+        account.download(uri, archive := Path(scratch, "archive"))
+        try:
+            with tarfile.open(archive) as opened:
+                opened.extractall(folder, filter="data")
+                return any(member.isfile() for member in opened)
+        except (tarfile.TarError, EOFError) as error:
+            raise JobError(f"{uri} cannot be unpacked: {error}") from error
+
+
+def _fetch_folder(account: Account, uri: str, folder: Path) -> bool:
+    bucket, prefix = split_uri(uri)
+    with aws_errors(f"list {uri}", "s3:ListBucket"):
+        pages = account.client("s3").get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
+        names = [entry["Key"].removeprefix(prefix) for page in pages for entry in page.get("Contents", [])]
+    names = [name for name in names if name and not name.endswith("/")]
+    for name in names:
+        if not (folder / name).resolve().is_relative_to(folder.resolve()):
+            raise JobError(f"{uri}{name} would be written outside {folder}.")
+        account.download(uri + name, folder / name)
+    return bool(names)

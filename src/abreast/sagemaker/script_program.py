@@ -1,10 +1,12 @@
-"""A job that runs the user's own script, under `abreast run`."""
+"""A job that runs the user's own script under `abreast run`, with the hyperparameters as its arguments."""
 
+import json
 import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,6 @@ from abreast.options.compat.table import RULES
 from abreast.options.resolution import option_name
 from abreast.sagemaker import bundle
 from abreast.sagemaker.container.job_spec import CHANNELS, ROOT, SOURCE_FILE, JobSpec
-from abreast.sagemaker.hyperparameters import as_arguments, as_json_values, from_arguments
 from abreast.sagemaker.job_context import JobContext
 from abreast.sagemaker.secret_store import SecretStore
 from abreast.sagemaker.source import SourceFiles, find_source
@@ -52,9 +53,9 @@ class ScriptProgram:
     command = "run"
 
     def __post_init__(self) -> None:
-        given = as_json_values(self.hyperparameters)
-        self._arguments = [*as_arguments(given), *self.words]
-        self._values = given | from_arguments(self.words)
+        given = _as_json_values(self.hyperparameters)
+        self._arguments = [*_as_arguments(given), *self.words]
+        self._values = given | _from_arguments(self.words)
         self._text = ""
 
     def find_secrets(self, secrets: SecretStore) -> None:
@@ -202,3 +203,46 @@ class ScriptProgram:
             ):
                 known[name] = value
         return resolve(known)[0]
+
+
+def _as_json_values(hyperparameters: Mapping[Any, Any]) -> dict[str, Any]:
+    values = {}
+    for name, value in hyperparameters.items():
+        try:
+            values[str(name)] = json.loads(json.dumps(value, default=_plain))
+        except (TypeError, ValueError):
+            raise UsageError(
+                f"The hyperparameter {name} is a {type(value).__name__}, which cannot be sent. Give text, "
+                "numbers, or lists and dicts of those."
+            ) from None
+    return values
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.value
+    return value.tolist() if hasattr(value, "tolist") else os.fspath(value)  # numpy's numbers, and paths
+
+
+def _as_arguments(hyperparameters: Mapping[str, Any]) -> list[str]:
+    return [
+        word
+        for name, value in sorted(hyperparameters.items())
+        for word in ("-" * min(len(name), 2) + name, _as_word(value))
+    ]
+
+
+def _as_word(value: Any) -> str:
+    if isinstance(value, dict):
+        return ",".join(f"{name}={part}" for name, part in sorted(value.items()))
+    return "" if value is None else str(value)
+
+
+def _from_arguments(words: Sequence[str]) -> dict[str, Any]:
+    """Guess the values on a command line, for the checks only. The script gets the words themselves."""
+    values: dict[str, Any] = {}
+    for word, following in zip(words, [*words[1:], "--"], strict=False):
+        if word.startswith("--") and word.strip("-"):
+            name, equals, attached = word[2:].partition("=")
+            values[name] = attached if equals else True if following.startswith("--") else following
+    return values

@@ -9,7 +9,7 @@ from typing import Any
 
 from abreast.redaction import HUB_TOKEN, MIN_SECRET_LENGTH, map_strings, redact
 from abreast.sagemaker.account import FAILURES, Account, aws_errors, error_code
-from abreast.sagemaker.container.substitution import replace_all, replace_in_bytes
+from abreast.sagemaker.container.job_spec import replace_all, replace_in_bytes
 
 SECRET_PREFIX = "AmazonSageMaker-abreast-"
 """The policy AmazonSageMakerFullAccess lets a role read secrets whose names start with its own."""

@@ -1,7 +1,12 @@
-"""Finds the user's script and the files that go with it, here or in a git repository."""
+"""Finds the files that go with a job, here or in a git repository.
+
+Credentials, caches and virtual environments are left out.
+"""
 
 import base64
+import fnmatch
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -11,11 +16,17 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from abreast.errors import UsageError, did_you_mean
-from abreast.sagemaker.files import files_under
 
 _GIT_KEYS = ("repo", "branch", "commit", "username", "password", "token", "2FA_enabled")
 _PLACES_SHOWN = 3
 _FOLDERS_SEARCHED = 5000
+
+_LEFT_OUT = (
+    *(".git", ".env", ".env.*", "*.env", ".envrc", ".aws", ".ssh", ".netrc", ".git-credentials"),
+    *(".venv", "venv", "__pycache__", ".ipynb_checkpoints", ".cache", ".*_cache", ".tox", ".DS_Store"),
+)
+_LEFT_OUT_NAME = re.compile("|".join(map(fnmatch.translate, _LEFT_OUT)))
+_VIRTUALENV_MARKERS = ("pyvenv.cfg", "conda-meta", "bin/activate")
 
 
 @dataclass(frozen=True)
@@ -110,3 +121,31 @@ def _without_credentials(config: Mapping[str, Any]) -> tuple[str, dict[str, str]
         f"GIT_CONFIG_KEY_{place}": f"http.{url}.extraHeader",
         f"GIT_CONFIG_VALUE_{place}": f"Authorization: Basic {login}",
     }
+
+
+def files_under(folder: Path, prefix: str = "") -> dict[str, Path]:
+    """Return the folder's files by `prefix` and relative path. Links are followed."""
+    files: dict[str, Path] = {}
+
+    def visit(path: Path, name: str, ancestors: frozenset[Path]) -> None:
+        if path.is_file():
+            files[name] = path
+        elif path.is_dir() and (real := path.resolve()) not in ancestors:
+            for entry in sorted(path.iterdir()):
+                if not _is_left_out(entry):
+                    visit(entry, f"{name}/{entry.name}".lstrip("/"), ancestors | {real})
+
+    try:
+        visit(folder, prefix, frozenset())
+    except OSError as error:
+        raise UsageError(f"{error.filename} cannot be read: {error.strerror}.") from None
+    for file in files.values():
+        if not os.access(file, os.R_OK):
+            raise UsageError(f"{file} cannot be read: Permission denied.")
+    return files
+
+
+def _is_left_out(entry: Path) -> bool:
+    if _LEFT_OUT_NAME.match(entry.name):
+        return True
+    return entry.is_dir() and any(os.path.exists(entry / marker) for marker in _VIRTUALENV_MARKERS)

@@ -21,13 +21,11 @@ from abreast.sagemaker.account import FAILURES, Account, aws_errors, error_code
 from abreast.sagemaker.channels import Channels
 from abreast.sagemaker.container import job_spec
 from abreast.sagemaker.findings import Findings
-from abreast.sagemaker.images import choose_image
-from abreast.sagemaker.instances import check_instances
+from abreast.sagemaker.instances import check_instances, choose_image
 from abreast.sagemaker.job_context import JobContext, JobProgram
 from abreast.sagemaker.job_options import JobOptions
 from abreast.sagemaker.jobs import TrainingJob, with_fix
-from abreast.sagemaker.limits import check_combinations, check_request
-from abreast.sagemaker.request import build_request, name_job
+from abreast.sagemaker.request import build_request, check_combinations, check_request, name_job
 from abreast.sagemaker.secret_store import SECRET_PREFIX, SecretStore, delete_secret
 
 _TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")

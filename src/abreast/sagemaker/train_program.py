@@ -1,20 +1,22 @@
-"""A job that runs `abreast train`."""
+"""A job that runs `abreast train`, with the user's models and data mapped to paths inside the job."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import get_token
 
+from abreast.data.paths import find_files
 from abreast.errors import UsageError
 from abreast.options import Settings, require_training_inputs
 from abreast.sagemaker import bundle, memory
 from abreast.sagemaker.channels import split_path
-from abreast.sagemaker.container.job_spec import CHANNELS, ROOT, JobSpec
+from abreast.sagemaker.container.job_spec import CHANNELS, MODEL_OPTIONS, ROOT, JobSpec
 from abreast.sagemaker.job_context import JobContext
 from abreast.sagemaker.secret_store import SecretStore
-from abreast.sagemaker.train_inputs import DATA_OPTIONS, MODEL_OPTIONS, is_local, path_in_job, sources_in_job
+from abreast.sagemaker.source import files_under
 
 _USUAL_CHANNELS = {
     "train_file": ("train", "training"),
@@ -25,6 +27,12 @@ _SET_BY_SAGEMAKER = ("nodes", "node_rank", "master_addr")
 _CHECKPOINTS_KEPT = 2
 """On S3, where the user did not ask for any and pays for each."""
 _TRACKER_LOGINS = {"wandb": "WANDB_API_KEY", "mlflow": "MLFLOW_TRACKING_URI"}
+
+_DATA_OPTIONS = ("train_file", "validation_file", "test_file", "dataset_name")
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges*", "*.model", "*.spm", "*_tokens*.json", "*.jinja")
+_OF_MODEL = re.compile(r"((\d+_\w+|base_config|additional_chat_templates)/)?[^/]+")
+"""The files of a model's folder, and those of sentence-transformers' modules and further templates."""
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".gguf")
 
 
 @dataclass
@@ -38,7 +46,7 @@ class TrainProgram:
     def find_secrets(self, secrets: SecretStore) -> None:
         secrets.add(self.settings.token.get_secret_value() if self.settings.token else None)
         secrets.add(get_token())
-        for name in self.settings.model_fields_set - set(DATA_OPTIONS):
+        for name in self.settings.model_fields_set - set(_DATA_OPTIONS):
             secrets.search(name, getattr(self.settings, name))
 
     def prepare(self, ctx: JobContext) -> JobSpec:
@@ -57,10 +65,10 @@ class TrainProgram:
             raise UsageError("train_weights needs train_file, as one path for each source.")
         given = set(ctx.channels.configs)
         paths = {
-            name: sources_in_job(ctx, value)
+            name: _sources_in_job(ctx, value)
             if name == "train_file" and settings.train_weights
-            else path_in_job(ctx, name, value)
-            for name in (*MODEL_OPTIONS, *DATA_OPTIONS, "chat_template", "resume_from_checkpoint")
+            else _path_in_job(ctx, name, value)
+            for name in (*MODEL_OPTIONS, *_DATA_OPTIONS, "chat_template", "resume_from_checkpoint")
             if (value := getattr(settings, name)) is not None
         }
         self._check_channels(ctx, given, paths)
@@ -158,7 +166,7 @@ class TrainProgram:
         elif "HF_TOKEN" not in environment and (saved := get_token()):
             if settings.push_to_hub:
                 environment["HF_TOKEN"] = saved
-            elif not all(is_local(name) or "://" in name for name in self._names_on_the_hub()):
+            elif not all(_is_local(name) or "://" in name for name in self._names_on_the_hub()):
                 ctx.findings.note("Your hub login stays here. For a private or gated model, set HF_TOKEN.")
         if settings.push_to_hub and "HF_TOKEN" not in environment:
             ctx.findings.expect_failure("push_to_hub needs a token. Run `hf auth login`, or set HF_TOKEN.")
@@ -227,12 +235,12 @@ class TrainProgram:
                     return None
         if (here.get("tokenizer_name") or "").startswith(str(ctx.scratch)):  # only a config was fetched
             here["tokenizer_name"] = None
-        data = {option: _local_data(ctx, getattr(settings, option)) for option in DATA_OPTIONS}
+        data = {option: _local_data(ctx, getattr(settings, option)) for option in _DATA_OPTIONS}
         lacks_tokenizer = bool(settings.tokenizer_name and not here["tokenizer_name"])
         if (settings.chat_template or "").startswith(("s3://", ROOT)):  # only the job can read it
             here["chat_template"], lacks_tokenizer = None, True
-        if lacks_tokenizer or any(getattr(settings, option) and not data[option] for option in DATA_OPTIONS):
-            data = dict.fromkeys(DATA_OPTIONS if settings.task else [*DATA_OPTIONS, "target_column"])
+        if lacks_tokenizer or any(getattr(settings, option) and not data[option] for option in _DATA_OPTIONS):
+            data = dict.fromkeys(_DATA_OPTIONS if settings.task else [*_DATA_OPTIONS, "target_column"])
         if not data["train_file"]:
             here["train_weights"] = None
         if (settings.cache_dir or "").startswith(ROOT):
@@ -244,6 +252,95 @@ def _local_data(ctx: JobContext, source: str | list[str] | None) -> str | list[s
     paths = [source] if isinstance(source, str) else source or []
     origins = [ctx.channels.origin(path) or "" if path.startswith(ROOT) else path for path in paths]
     is_here = origins and all(
-        origin and "://" not in origin and (is_local(origin) or "*" in origin) for origin in origins
+        origin and "://" not in origin and (_is_local(origin) or "*" in origin) for origin in origins
     )
     return None if not is_here else origins[0] if isinstance(source, str) else origins
+
+
+def _is_local(name: str) -> bool:
+    """Whether `name` is a local path rather than a name on the hub."""
+    if "{%" in name or "{{" in name:  # the text of a chat template
+        return False
+    first, slash, _ = name.partition("/")
+    exists = os.path.exists(os.path.expanduser(name)) or bool(slash and os.path.isdir(first))
+    return exists or name.startswith((".", "/", "~")) or name.count("/") > 1
+
+
+def _path_in_job(ctx: JobContext, option: str, value: Any) -> str | list[str]:
+    """Return the option's path inside the job, and add the channels that it needs."""
+    if isinstance(value, list) and value and all(isinstance(path, str) for path in value):
+        return _paths_in_job(ctx, option, value)
+    if not isinstance(value, str):
+        raise UsageError(f"{option} holds rows in memory. For SageMaker, write them to a file and give that.")
+    if option.endswith("_file"):
+        paths = _paths_in_job(ctx, option, [value])
+        return paths if paths[1:] else paths[0]
+    if value.startswith("s3://") and option == "resume_from_checkpoint":
+        return value
+    if (remote := _remote(ctx, option, value)) or not (
+        _is_local(value) or option == "resume_from_checkpoint"
+    ):
+        return remote or value
+    path = Path(value).expanduser()
+    if not path.exists():
+        may_be_hub_name = not value.startswith((".", "/", "~")) and value.count("/") == 1
+        if may_be_hub_name and option != "resume_from_checkpoint":
+            return value  # a folder here may have the name of an owner on the hub
+        raise UsageError(f"{option}: there is no file or folder {value!r}.")
+    files = _model_files(ctx, option, path) if option in MODEL_OPTIONS else files_under(path)
+    if not files:
+        raise UsageError(f"{option}: {value} is not a folder with files in it.")
+    folder = ctx.channels.add_files(option, files)
+    return f"{folder}/{path.name}" if path.is_file() else folder
+
+
+def _sources_in_job(ctx: JobContext, sources: Any) -> list[str]:
+    """Return one path for each source that `train_weights` mixes, however many files it has."""
+    paths = [
+        _path_in_job(ctx, "train_file", each) for each in ([sources] if isinstance(sources, str) else sources)
+    ]
+    return [path if isinstance(path, str) else f"{os.path.commonpath(path)}/*/*" for path in paths]
+
+
+def _remote(ctx: JobContext, option: str, path: str) -> str | None:
+    if path.startswith("s3://"):
+        return ctx.channels.add_s3(option.removesuffix("_file"), path)
+    if path.startswith(f"{ROOT}/"):
+        ctx.channels.check_path(option, path)
+        return path
+    return None
+
+
+def _paths_in_job(ctx: JobContext, option: str, sources: list[str]) -> list[str]:
+    """Return the sources' paths inside the job, in order. Local files share one channel."""
+    found: list[str | Path] = []
+    for source in sources:
+        if remote := _remote(ctx, option, source):
+            found.append(remote)
+        elif os.path.isfile(Path(source, "state.json").expanduser()):  # a saved data set
+            found.append(Path(source).expanduser())
+        else:
+            found += find_files(source, option)
+    local = list(dict.fromkeys(path for path in found if isinstance(path, Path)))
+    names = {path: (f"{n}/" if len(local) > 1 else "") + path.absolute().name for n, path in enumerate(local)}
+    files = {key: file for path, name in names.items() for key, file in files_under(path, name).items()}
+    folder = ctx.channels.add_files(option.removesuffix("_file"), files) if files else ""
+    return [f"{folder}/{names[path]}" if isinstance(path, Path) else path for path in found]
+
+
+def _model_files(ctx: JobContext, option: str, path: Path) -> dict[str, Path]:
+    """Return the files that transformers loads, without an earlier run's checkpoints and logs."""
+    if path.name.endswith(".tar.gz"):
+        return {path.name: path}
+    if path.is_file():  # a config, whose tokenizer may lie beside it
+        beside = (file for pattern in (path.name, *_TOKENIZER_FILES) for file in path.parent.glob(pattern))
+        return {file.name: file for file in beside if file.is_file()}
+    files = {name: file for name, file in files_under(path).items() if _OF_MODEL.fullmatch(name)}
+    weights = [name for name in files if name.endswith(_WEIGHTS) and "/" not in name]
+    needed = [name for name in weights if name.endswith(".safetensors")]
+    needed = needed or [name for name in weights if name.startswith("pytorch_model")]
+    if option == "model" and not needed:
+        tell = ctx.findings.warn if ctx.account.offline else ctx.findings.expect_failure
+        tell(f"model: {path} holds no weights. To train from random ones, give it as config_name.")
+    left_out = set(weights) - set(needed) if option == "model" else set(weights)
+    return {name: file for name, file in files.items() if name not in left_out}

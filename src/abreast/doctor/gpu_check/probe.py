@@ -20,9 +20,9 @@ from abreast.version import VERSION
 def describe(destination: str) -> None:
     """Write the fields of a `Machine` to a JSON file."""
     try:
-        (count, on_gpus), obstacle = count_devices(None, use_cpu=False), None
+        (count, on_gpus), gpu_problem = count_devices(None, use_cpu=False), None
     except UsageError as error:
-        count, on_gpus, obstacle = 0, False, str(error)
+        count, on_gpus, gpu_problem = 0, False, str(error)
     cards = [torch.cuda.get_device_properties(index) for index in range(count if on_gpus else 0)]
     facts = {
         "abreast": VERSION,
@@ -39,7 +39,7 @@ def describe(destination: str) -> None:
         facts["Cards"] = ", ".join(f"{number} x {model}" for model, number in models.items())
         facts |= {"Driver": nvidia_smi("driver_version").partition("\n")[0] or "unknown", **gpu_libraries()}
     has_bf16 = all(card.major >= 8 for card in cards)
-    machine = {"facts": facts, "cards": len(cards), "has_bf16": has_bf16, "obstacle": obstacle}
+    machine = {"facts": facts, "cards": len(cards), "has_bf16": has_bf16, "gpu_problem": gpu_problem}
     Path(destination).write_text(json.dumps(machine))
 
 

@@ -14,14 +14,16 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from abreast.doctor.gpu_check.cases import STARTED, Case, Result, named_cases
-from abreast.doctor.gpu_check.dropout import check_dropout
-from abreast.doctor.gpu_check.gradients import check_gradients, saved_model
-from abreast.doctor.gpu_check.memory import check_attention, check_plan
-from abreast.doctor.gpu_check.out_of_memory import check_out_of_memory
+from abreast.doctor.gpu_check.cases import STARTED, WORKLOADS, Case, Result, named_cases
+from abreast.doctor.gpu_check.gradients import (
+    check_bf16_weights,
+    check_dropout,
+    check_fp16_weights,
+    check_gradients,
+    saved_model,
+)
+from abreast.doctor.gpu_check.memory import check_attention, check_out_of_memory, check_plan
 from abreast.doctor.gpu_check.rank import Rank
-from abreast.doctor.gpu_check.trainer import check_bf16_weights, check_fp16_weights
-from abreast.doctor.gpu_check.workloads import WORKLOADS
 from abreast.files import write_whole
 
 CHECKS: dict[str, Callable[[Case, Rank], Result | None]] = {

@@ -1,5 +1,7 @@
-"""The job's specification, which the client writes and the container reads, and its paths."""
+"""The job's specification, which the client writes and the container reads, with placeholders for secrets."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +9,7 @@ ROOT = "/opt/ml"
 CHANNELS = f"{ROOT}/input/data"
 OWN_CHANNEL = "abreast"
 PACKAGE_FILE, SPEC_FILE, SOURCE_FILE = "abreast.zip", "orders.json", "sourcedir.tar.gz"
+MODEL_OPTIONS = ("model", "config_name", "tokenizer_name")
 SECRET_VARIABLE = "ABREAST_SECRET"
 """Names the secret in Secrets Manager, a JSON object that maps each placeholder to what it stands for."""
 ENTRYPOINT = [
@@ -41,3 +44,17 @@ class JobSpec:
     @property
     def command(self) -> str:
         return "run" if self.script else "train"
+
+
+def replace_all(text: str, replacements: Mapping[str, str]) -> str:
+    """Replace all keys in one pass, longest first, so that no replacement is replaced again."""
+    if not replacements:
+        return text
+    pattern = "|".join(map(re.escape, sorted(replacements, key=len, reverse=True)))
+    return re.sub(pattern, lambda found: replacements[found[0]], text)
+
+
+def replace_in_bytes(content: bytes, replacements: Mapping[str, str]) -> bytes:
+    """Bytes that are not UTF-8 come through unchanged."""
+    text = replace_all(content.decode(errors="surrogateescape"), replacements)
+    return text.encode(errors="surrogateescape")

@@ -1,5 +1,6 @@
-"""Infers causes that print no error of their own from which ranks timed out in which collective."""
+"""Infers the causes that print no error of their own, from the ranks' timeouts or from the logged losses."""
 
+import math
 from typing import NamedTuple
 
 from abreast.diagnosis import patterns
@@ -8,6 +9,8 @@ from abreast.diagnosis.catalogue import MatchRule, catalogue
 from abreast.diagnosis.findings import Finding
 from abreast.diagnosis.matching import search
 from abreast.diagnosis.parsed_log import LogEntry, ParsedLog
+
+_MIN_STEPS = 3  # logged steps
 
 
 class _Timeout(NamedTuple):
@@ -87,3 +90,42 @@ def _first_wait_of_each_rank(log: ParsedLog) -> list[_Timeout]:
             rank, number = stated_rank(entry), found["number"] and int(found["number"][:18])
             waits.setdefault(rank, _Timeout(entry, rank, number, found["operation"], found["size"]))
     return list(waits.values())
+
+
+def from_losses(log: ParsedLog) -> Finding | None:
+    """Return the cause of a run that raises nothing, but has stopped learning."""
+    return _stuck_loss(log) or _collapsed_scale(log)
+
+
+def _stuck_loss(log: ParsedLog) -> Finding | None:
+    steps = log.seen(patterns.PROGRESS)
+    alive = [at for at, step in enumerate(steps) if _is_learning(step)]
+    stuck = steps[alive[-1] + 1 :] if alive else steps
+    if len(stuck) < _MIN_STEPS:
+        return None
+    # A loss that has fallen smoothly is rounded to 0.0 too.
+    if alive and _loss(steps[alive[-1]]) < 0.01 and _loss(stuck[-1]) == 0:
+        return None
+    detail = f"The loss stays at {_loss(stuck[-1])} from here on."
+    if log.seen(patterns.BF16) or not (log.seen(patterns.FP16) or alive):
+        fix = "Lower the learning rate, add warm-up, and check that every batch has labels other than -100."
+        return Finding(catalogue().causes["unknown"], stuck[0], MatchRule("", fix=fix), detail=detail)
+    return _finding("fp16-overflow", stuck[0], detail)
+
+
+def _collapsed_scale(log: ParsedLog) -> Finding | None:
+    skips = log.seen(patterns.COLLAPSED_SCALE)
+    if len(skips) < _MIN_STEPS - 1 or len(log.after(skips[-1], patterns.PROGRESS)) >= _MIN_STEPS:
+        return None
+    return _finding("fp16-overflow", skips[0], "Steps still overflow with the loss scale at 1 or below.")
+
+
+def _loss(step: LogEntry) -> float:
+    found = search(patterns.PROGRESS, step.text)
+    return float(found["loss"]) if found else 1.0
+
+
+def _is_learning(step: LogEntry) -> bool:
+    """Whether the step learned. A policy-gradient loss can be zero while its gradient is not."""
+    loss = _loss(step)
+    return math.isfinite(loss) and bool(loss or search(patterns.LIVE_GRADIENT, step.text))
