@@ -129,7 +129,7 @@ def submit(settings: Settings, notices: list[str], dry_run: bool, no_wait: bool,
 
 
 def _job_options(flags: dict[str, Any], runs_script: bool) -> dict[str, Any]:
-    from abreast.sagemaker.images import NEWEST_TRANSFORMERS
+    from abreast.sagemaker.instances import NEWEST_TRANSFORMERS
 
     variables = [
         f"{word}={os.environ[word]}" if word in os.environ else word for word in flags.pop("environment")
@@ -211,6 +211,6 @@ def download(job: str, region: str | None, output_dir: Path | None, overwrite_ou
     """Fetch a job's model, and its logs under output/."""
     found = _find(job, region)
 
-    from abreast.sagemaker.download import download_outputs
+    from abreast.sagemaker.jobs import download_outputs
 
     download_outputs(found, (output_dir or Path(job)).expanduser(), overwrite_output_dir)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from abreast.data.table import Table, quote_list
 from abreast.errors import UsageError
-from abreast.ownership.outputs import without_outputs
+from abreast.ownership.ledger import without_outputs
 
 _Name = TypeVar("_Name", Path, str)
 
