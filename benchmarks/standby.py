@@ -12,7 +12,7 @@ from pathlib import Path
 from workloads import DATA, WORKLOADS
 
 COMMAND = "import sys; from abreast.cli import main; sys.exit(main())"
-NO_SPARE_CORE = "from abreast.launcher.workers import standby; standby.usable_cores = lambda: 0; "
+NO_SPARE_CORE = "from abreast.launcher.workers import process; process.usable_cores = lambda: 0; "
 
 
 def seconds_to_first_step(name: str, program: str) -> float:

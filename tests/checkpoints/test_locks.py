@@ -89,7 +89,7 @@ def test_a_new_folder_is_locked_before_slow_work(inputs, tmp_path, monkeypatch, 
         assert main(words) == 2
         raise abreast.UsageError("bad input")
 
-    monkeypatch.setattr("abreast.launcher.workers.standby.usable_cores", lambda: 0)
+    monkeypatch.setattr("abreast.launcher.workers.process.usable_cores", lambda: 0)
     monkeypatch.setattr(f"abreast.run.{slow_work}", start_another)
     assert main(words) == 2
     assert "new/out is in use" in capsys.readouterr().err

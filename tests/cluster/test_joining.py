@@ -10,8 +10,7 @@ import torch
 
 from abreast.cluster import host
 from abreast.cluster.nccl import Links, nccl_settings
-from abreast.cluster.placement import HostView
-from abreast.cluster.schedulers import SchedulerTask
+from abreast.cluster.schedulers import HostView, SchedulerTask
 from abreast.errors import UsageError
 from abreast.launcher import Launch, Nodes, join_job
 from abreast.launcher.rendezvous import discovery

@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 
 from abreast.cluster.devices import DeviceKind
-from abreast.cluster.placement import HostView, Placement, RankAssignment
-from abreast.cluster.schedulers import SchedulerTask
+from abreast.cluster.schedulers import HostView, Placement, RankAssignment, SchedulerTask
 from abreast.errors import UsageError
 from abreast.launcher import Launch, Nodes
 from abreast.launcher.workers.launch import worker_environment

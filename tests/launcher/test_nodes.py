@@ -21,7 +21,7 @@ from abreast.launcher import (
     send_event,
     stop_signal,
 )
-from abreast.launcher.rendezvous.remote_error import RemoteError
+from abreast.launcher.rendezvous.nodes import RemoteError
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from abreast.launcher import run_workers
-from abreast.launcher.workers.standby import standby_bytes, standing_by
+from abreast.launcher.workers.process import standby_bytes, standing_by
 
 ONE = {"nodes": 1, "devices": 1, "use_cpu": True}
 

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.campaign import names_the_rank, write_faulty_script
 
-from abreast.cluster.heartbeat import note_first_step
+from abreast.cluster.mailbox import note_first_step
 from abreast.launcher import Launch, TransientError, connect_nodes, note_progress, run_workers
 from abreast.launcher.failures import hangs
-from abreast.launcher.failures.stack_summary import summarize_stacks
-from abreast.launcher.workers.frames import StackFrame
+from abreast.launcher.failures.hangs import summarize_stacks
 from abreast.launcher.workers.stacks import RankStack
+from abreast.launcher.workers.tracebacks import StackFrame
 
 pytestmark = pytest.mark.slow
 

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from abreast.cluster.ranks import join_ranks, new_cpu_group
-from abreast.cluster.signals import deferred_stops, stop_exception, stop_signal
+from abreast.cluster.signals import defer_stops, stop_exception, stop_signal
 from abreast.compat.torch import set_tf32, tf32_in_use
 from abreast.errors import JobError, UsageError
 from abreast.scripts.pool import WorkerPool
@@ -156,7 +156,7 @@ def test_other_groups_of_this_process_go_on_working(pool):
 def test_a_signal_for_every_process_stops_them_at_one_step(pool, tmp_path, capfd):
     def loop():
         ranks, everyone = join_ranks(), pids()
-        with deferred_stops():
+        with defer_stops():
             for step in range(1000):
                 ranks.barrier()
                 for pid in everyone if (ranks.rank, step) == (0, 2) else ():
@@ -246,7 +246,7 @@ def test_the_callers_own_exception_passes_and_ends_the_workers(pair):
 
 def test_a_second_ctrl_c_gets_through_a_collective(pool):
     def wait_for_the_workers():
-        with deferred_stops():
+        with defer_stops():
             for delay in (0.1, 1.1):
                 threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
             join_ranks().barrier()

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from abreast.cluster.signals import deferred_stops
+from abreast.cluster.signals import defer_stops
 from abreast.training.job import Attempt
 
 
@@ -21,7 +21,7 @@ def run_workers_here(monkeypatch):
         if isinstance(first, Attempt):  # a thread that saves would outlive `killed_at`
             plan = replace(first.job.plan, saves_in_background=False)
             first = replace(first, job=replace(first.job, plan=plan))
-        with deferred_stops():  # or the worker would keep this process's signal handlers
+        with defer_stops():  # or the worker would keep this process's signal handlers
             return [function(first, *others, on_event)]
 
     for module in ("supervise", "inference"):

@@ -1,16 +1,20 @@
-"""Hides the differences between GPUs and CPUs in counting devices, moving tensors and measuring memory."""
+"""Hides the differences between GPUs and CPUs: in counting them, moving tensors, timing and memory."""
 
 import ctypes
 import gc
+import io
 import os
+import pickle
 import platform
 import re
 import resource
 import sys
+import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -26,6 +30,8 @@ SMALL_KERNEL_CACHES = {"LRU_CACHE_CAPACITY": "32", "ONEDNN_PRIMITIVE_CACHE_CAPAC
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _memory_fractions = [1.0]
 """The whole card, and then the cap of each `limited_memory` that is open."""
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -153,6 +159,34 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return batch
 
 
+def on_host(value: T) -> T:
+    """A copy of `value` in which every tensor, however it is nested, is on the CPU and owns its memory.
+
+    A GPU's tensor would be unpickled on that same GPU by every rank, and a view would take its whole batch
+    along. Pickle does the walking, since it must reach all of a result anyway.
+    """
+    copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # the original is held so that its id stays
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, part: Any) -> int | None:
+            if not isinstance(part, torch.Tensor):
+                return None
+            if id(part) not in copies:
+                copies[id(part)] = part, part.detach().to("cpu", copy=True)
+            return id(part)
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: int) -> torch.Tensor:
+            return copies[key][1]
+
+    stream = io.BytesIO()
+    Pickler(stream).dump(value)
+    stream.seek(0)
+    result: T = Unpickler(stream).load()
+    copies.clear()  # the classes above are freed only by the garbage collector, and would hold the originals
+    return result
+
+
 class HostCopy:
     """Copies a few numbers to the host asynchronously. Reading them waits for no work queued later."""
 
@@ -228,3 +262,49 @@ def trim_heap_eagerly(device: torch.device) -> None:
     """Have glibc give a CPU's freed tensors back at once. Its heap is faster, but holds on to them."""
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
+
+
+class Stopwatch:
+    """Adds up intervals of a device's time with CUDA events, so that the host does not wait for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._seconds = 0.0
+        self._start: Any = None
+        self._pending: deque[tuple[Any, Any]] = deque()
+
+    def start(self, *_: Any) -> None:
+        self._start = self._mark()
+
+    def stop(self, *_: Any) -> None:
+        start, self._start = self._start, None
+        if start is None:
+            return
+        if not self._on_gpu:
+            self._seconds += self._mark() - start
+            return
+        self._pending.append((start, self._mark()))
+        while self._pending and self._pending[0][1].query():
+            self._count_oldest()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self.start()
+        yield
+        self.stop()
+
+    def read(self) -> float:
+        """Return the total seconds so far. This waits for the device."""
+        while self._pending:
+            self._pending[0][1].synchronize()
+            self._count_oldest()
+        return self._seconds
+
+    def _count_oldest(self) -> None:
+        start, end = self._pending.popleft()
+        self._seconds += start.elapsed_time(end) / 1000
+
+    def _mark(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from abreast.cluster.cgroups import read_groups
+from abreast.cluster.host import read_groups
 
 if TYPE_CHECKING:
     from abreast.cluster.drivers import GpuCondition

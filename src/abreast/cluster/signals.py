@@ -59,36 +59,25 @@ def collected_signals() -> Iterator[list[int]]:
         yield received
 
 
-def defer_stops() -> None:
+def defer_stops() -> contextlib.ExitStack:
     """Make a stop signal only set `stop_signal()`, so that work can be saved. Call it in the main thread.
 
-    Under our launcher, a signal still ends the job at once until every worker has called this. Without a
-    launcher to end it, a second signal does.
+    That lasts until the result is closed, if ever. Under our launcher, a signal still ends the job at once
+    until every worker has called this. Without a launcher to end it, a second signal does.
     """
-    _defer_stops()
-
-
-@contextlib.contextmanager
-def deferred_stops() -> Iterator[None]:
-    """Defer stop signals as `defer_stops` does, but only inside: the user's script goes on afterwards."""
-    global _is_deferring
-    handlers = _defer_stops()
-    try:
-        yield
-    finally:
-        if handlers is not None:
-            handlers.close()
-            _deferred.clear()
-            _is_deferring = False
-            if MAILBOX_VARIABLE in os.environ:
-                Mailbox.of_this_worker().deferring.unlink(missing_ok=True)
-
-
-def _defer_stops() -> contextlib.ExitStack | None:
     global _is_deferring
     mailbox = Mailbox.of_this_worker() if MAILBOX_VARIABLE in os.environ else None
+    undo = contextlib.ExitStack()
     if _is_deferring or (mailbox and not mailbox.may_defer.exists()):
-        return None
+        return undo
+
+    @undo.callback
+    def forget() -> None:
+        global _is_deferring
+        _deferred.clear()
+        _is_deferring = False
+        if mailbox:
+            mailbox.deferring.unlink(missing_ok=True)
 
     def defer(number: int) -> None:
         if mailbox:
@@ -99,12 +88,12 @@ def _defer_stops() -> contextlib.ExitStack | None:
         _deferred.append((number, time.monotonic()))
 
     # A pool ends its children with SIGTERM, which must neither spare them nor stop the job.
-    handlers = handled_signals(STOP_SIGNALS, defer)
+    handlers = undo.enter_context(handled_signals(STOP_SIGNALS, defer))
     os.register_at_fork(after_in_child=handlers.close)
     _is_deferring = True
     if mailbox:
         mailbox.deferring.touch()
-    return handlers
+    return undo
 
 
 def stop_signal() -> int | None:

@@ -1,8 +1,4 @@
-"""Tells Accelerate where this process stands, through its private state.
-
-Left alone, it reads the launcher's variables once for the life of a process, and refuses some GPUs. A
-Trainer's process is rank 0 of a job only during a call.
-"""
+"""Uses Accelerate's private interfaces: its state in a process, and its reading of a launch config."""
 
 from typing import Any
 
@@ -12,7 +8,11 @@ from accelerate.state import AcceleratorState
 
 
 def set_process_state(device: torch.device, rank: int, local_rank: int, size: int) -> PartialState:
-    """Set and return the state that Accelerate shares within the process."""
+    """Set and return the state that Accelerate shares within the process.
+
+    Left alone, it reads the launcher's variables once for the life of a process, and refuses some GPUs. A
+    Trainer's process is rank 0 of a job only during a call.
+    """
     is_gpu = device.type == "cuda"
     kind = DistributedType.MULTI_GPU if is_gpu else DistributedType.MULTI_CPU
     AcceleratorState._reset_state()
@@ -33,3 +33,21 @@ def set_process_state(device: torch.device, rank: int, local_rank: int, size: in
 def follow_process_state(accelerator: Any) -> None:
     """Give an accelerator its own copy of the process's state, which a later one then cannot reset."""
     accelerator.state.__dict__ = vars(accelerator.state) | PartialState._shared_state
+
+
+def launch_variables(config_file: str) -> dict[str, str]:
+    """Return the environment that `accelerate launch` would give its workers under this config."""
+    from accelerate.commands.launch import _validate_launch_command, launch_command_parser
+    from accelerate.utils import launch
+
+    # The processes, machines and port are ours to choose. Port 0 keeps it from trying one in use.
+    placement = ["--num_processes=2", "--num_machines=1", "--main_process_port=0", "--gpu_ids=all"]
+    given = launch_command_parser().parse_args(["--config_file", config_file, *placement, "script"])
+    arguments, config, has_precision = _validate_launch_command(given)  # which merges in the defaults
+    if arguments.use_deepspeed:
+        fields = list(config.deepspeed_config)
+        if has_precision:
+            fields.append("mixed_precision")
+        arguments.deepspeed_fields_from_accelerate_config = ",".join(fields)
+        return launch.prepare_deepspeed_cmd_env(arguments)[1]
+    return launch.prepare_multi_gpu_env(arguments)

@@ -1,6 +1,7 @@
 """Parses logs: each segment goes to its process's traceback parser, and is matched with the patterns."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 
 from abreast.diagnosis import patterns
@@ -34,7 +35,7 @@ def read(sources: Iterable[Source]) -> ParsedLog:
 class _Reader:
     def __init__(self, source: Source, log: ParsedLog) -> None:
         self._source, self._log, self._known = source, log, catalogue()
-        self._parsers: dict[Origin, TracebackParser] = {}
+        self._parsers: dict[Origin, TracebackParser] = defaultdict(TracebackParser)
         self._quoted: dict[Origin, Origin] = {}
         """For a launcher that is quoting a worker's traceback, the origin of that worker."""
         self._last_frames: dict[Origin, tuple[int, str]] = {}
@@ -66,9 +67,7 @@ class _Reader:
             self._parsers.clear()
             self._quoted.clear()
             self._last_frames.clear()
-        parser = self._parsers.get(segment.origin) or self._parsers.setdefault(
-            segment.origin, TracebackParser()
-        )
+        parser = self._parsers[segment.origin]
         if segment.is_data:
             self._take_data(segment, parser)
             return
@@ -86,11 +85,7 @@ class _Reader:
             parser.raised(error)
             self._log.add_error(error)
             self._log.add(error, matched)
-        elif (
-            kind == "message"
-            and parser.error
-            and not matched.intersection(patterns.NOTABLE + patterns.ROUTINE)
-        ):
+        elif kind == "message" and parser.error and matched.isdisjoint(patterns.NOTABLE + patterns.ROUTINE):
             self._continue(parser.error, text, matched)
         elif matched:
             self._follow_phase(matched)

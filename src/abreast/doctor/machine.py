@@ -59,11 +59,9 @@ def versions() -> str:
 def check_software() -> Iterator[CheckResult]:
     yield CheckResult("versions", versions())
     # A checkout that is only on PYTHONPATH has no list of requirements.
-    for needed in _requirements_of("abreast") if installed("abreast") else ():
-        version = installed(needed.name)
-        if not (version and needed.specifier.contains(version, prereleases=True)):
-            fault = f"{needed.name} is {version or 'missing'}, but abreast needs {needed}."
-            yield CheckResult("versions", fault, "fault", f"pip install '{needed.name}{needed.specifier}'")
+    for needed, version in _unmet_requirements("abreast") if installed("abreast") else ():
+        fault = f"{needed.name} is {version or 'missing'}, but abreast needs {needed}."
+        yield CheckResult("versions", fault, "fault", f"pip install '{needed.name}{needed.specifier}'")
     if installed("deepspeed") and (cuda := gpu_libraries().get("CUDA")) and (nvcc := shutil.which("nvcc")):
         banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
         if (release := re.search(r"release (\d+)\.\d+", banner)) and release[1] != cuda.partition(".")[0]:
@@ -71,15 +69,17 @@ def check_software() -> Iterator[CheckResult]:
             yield CheckResult("versions", fault, "warning", f"Install the toolkit of CUDA {cuda}.")
 
 
-def _requirements_of(library: str) -> Iterator[Requirement]:
-    """Yield what an installed library needs here, without its extras."""
+def _unmet_requirements(library: str) -> Iterator[tuple[Requirement, str | None]]:
+    """Yield what a library needs here and lacks, without its extras, and any version that is installed."""
     for line in metadata.requires(library) or []:
         try:
             needed = Requirement(line)
         except InvalidRequirement:  # older tools wrote lines that packaging now refuses
             continue
         if not needed.marker or needed.marker.evaluate({"extra": ""}):
-            yield needed
+            version = installed(needed.name)
+            if not (version and needed.specifier.contains(version, prereleases=True)):
+                yield needed, version
 
 
 def installed(package: str) -> str | None:
@@ -182,9 +182,8 @@ def check_builds(gpus: int) -> Iterator[CheckResult]:
 
 def _conflicts() -> Iterator[CheckResult]:
     for library in filter(installed, _LIBRARIES):
-        for needed in _requirements_of(library):
-            version = installed(needed.name)
-            if version and not needed.specifier.contains(version, prereleases=True):
+        for needed, version in _unmet_requirements(library):
+            if version:
                 wanted = f"{needed.name}{needed.specifier}"
                 detail = f"{library} {installed(library)} needs {wanted}, but it is {version}."
                 yield CheckResult(

@@ -69,18 +69,14 @@ def _of_computed(read: Callable[[int], Any], indices: Any) -> tuple[Checksum, bo
     checksum, has_media = Checksum(), False
     for index in indices:
         example = read(int(index))
-        fields = example.items() if isinstance(example, Mapping) else enumerate(_as_tuple(example))
+        parts = example if isinstance(example, tuple) else (example,)
+        fields = example.items() if isinstance(example, Mapping) else enumerate(parts)
         for name, value in sorted(fields, key=lambda field: str(field[0])):
-            numbers = torch.as_tensor(value) if _is_media(value) else None
-            has_media |= numbers is not None
-            # Another processor decodes and resizes with other rounding errors.
-            rough = None if numbers is None else (list(numbers.shape), f"{numbers.double().abs().mean():.2g}")
-            checksum.add(name, value if rough is None else rough)
+            if _is_media(value):  # another processor decodes and resizes it with other rounding errors
+                numbers, has_media = torch.as_tensor(value), True
+                value = list(numbers.shape), f"{numbers.double().abs().mean():.2g}"
+            checksum.add(name, value)
     return checksum, has_media
-
-
-def _as_tuple(example: Any) -> Any:
-    return example if isinstance(example, tuple) else (example,)
 
 
 def _is_media(value: Any) -> bool:

@@ -47,6 +47,15 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
             yield from codes_in(constant)
 
 
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    """Return the variables that the function takes from the functions around it."""
+    enclosed = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable has no value yet
+            enclosed[name] = cell.cell_contents
+    return enclosed
+
+
 def imported_packages(function: FunctionType) -> set[str]:
     """Return the packages that the function imports when it is called."""
     steps = (step for code in codes_in(function.__code__) for step in dis.get_instructions(code))
@@ -59,10 +68,7 @@ def values_read(function: FunctionType, instance: Any = _MISSING) -> Iterator[An
     Of `options.alpha` or `options["alpha"]` only that part is yielded, since other parts, such as where
     to resume from, may differ between two starts of one run.
     """
-    outer, enclosed = function.__code__, {}
-    for name, cell in zip(outer.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # the variable has no value yet
-            enclosed[name] = cell.cell_contents
+    outer, enclosed = function.__code__, closure_of(function)
     enclosed.pop("__class__", None)  # which only serves `super()`
     if instance is not _MISSING and outer.co_argcount:
         enclosed[outer.co_varnames[0]] = instance

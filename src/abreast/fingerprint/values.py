@@ -83,9 +83,7 @@ class Checksum:
             self._open.append(id(value))
             try:
                 self._add(value)
-            except (
-                Exception
-            ):  # a lock, a connection or a proxy: each refuses to be looked into in its own way
+            except Exception:  # a lock, a connection or a proxy: each refuses inspection in its own way
                 self.is_whole = False
             self._open.pop()
         return self

@@ -1,6 +1,6 @@
 """Starts worker processes and watches them. Every worker imports this, so it does not import torch."""
 
-from abreast.cluster.heartbeat import note_progress as note_progress
+from abreast.cluster.mailbox import note_progress as note_progress
 from abreast.cluster.mailbox import send_event as send_event
 from abreast.cluster.signals import Interrupted as Interrupted
 from abreast.cluster.signals import defer_stops as defer_stops

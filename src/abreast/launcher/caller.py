@@ -1,26 +1,34 @@
-"""Runs one job in which this process is the node's first rank, while a thread monitors it."""
+"""Runs jobs in which this process is the node's first rank, and the others are persistent workers."""
 
 import contextlib
+import json
 import os
+import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
-from abreast.cluster.mailbox import OnEvent
+from abreast.cluster.mailbox import MAILBOX_VARIABLE, OnEvent, reset_progress, share_progress
 from abreast.cluster.ranks import Ranks, leave_ranks
 from abreast.cluster.signals import Interrupted, SignalWatch, collected_signals
 from abreast.cluster.timeouts import LONGEST_SECONDS, in_thread
 from abreast.compat.process_groups import abort_groups
+from abreast.compat.torch import tf32_in_use
 from abreast.errors import JobError, UsageError
-from abreast.launcher.failures.stack_summary import ranks_are
+from abreast.launcher.failures.hangs import ranks_are
 from abreast.launcher.job import POLL_SECONDS, Monitor
 from abreast.launcher.rendezvous.store import worker_store
-from abreast.launcher.workers.exception import Failure
 from abreast.launcher.workers.launch import Launch, worker_environment
-from abreast.launcher.workers.process import Returned
-from abreast.launcher.workers.serving import meet_ranks, rank_variables
-from abreast.launcher.workers.standing import StandingWorkers
+from abreast.launcher.workers.pickling import write_call
+from abreast.launcher.workers.process import CallerRank, Returned, WorkerProcess, stop
+from abreast.launcher.workers.reaper import reaper
+from abreast.launcher.workers.serving import meet_ranks, rank_variables, serve
+from abreast.launcher.workers.tee import Tee
+from abreast.launcher.workers.tracebacks import Failure
 
 WATCH_SECONDS = 0.2  # between polls while the rank works, since the two threads share the interpreter
 UNWIND_SECONDS = 1.0  # for the rank to notice that its groups are aborted
@@ -29,6 +37,80 @@ _SURVIVE_NCCL = {
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
 }
+
+IDLE_SECONDS = 60.0  # for a worker to leave its group and free its memory
+
+
+class PersistentWorkers:
+    """The mailboxes of all the node's ranks, and the processes of all but the first."""
+
+    def __init__(self, launch: Launch, modules: Sequence[str], stack: contextlib.ExitStack) -> None:
+        """Start the workers, which import `modules`. They end when `stack` is closed."""
+        self.folder = Path(tempfile.mkdtemp(prefix="abreast-")).absolute()
+        register_pid = stack.enter_context(reaper(self.folder, MAILBOX_VARIABLE))  # it removes the folder
+        self.caller = CallerRank(launch, launch.ranks[0], self.folder, Tee(), "ours")
+        self.workers = [WorkerProcess(launch, rank, self.folder, Tee(), "ours") for rank in launch.ranks[1:]]
+        self._inherited = dict(os.environ)
+        self._shared = self.caller.mailbox
+        self._shared.may_defer.touch()
+        write_call(self._shared.call, serve, (modules,), os.getenv("PYTHONPATH"))
+        self._orders = []
+        for worker in self.workers:
+            os.mkfifo(worker.mailbox.orders)
+            self._orders.append(stack.enter_context(worker.mailbox.orders.open("r+b", buffering=0)))
+
+        def start() -> None:
+            for worker in self.workers:
+                worker.start(store_port=0)  # each call brings its own
+                register_pid(worker.process.pid)
+
+        if threading.current_thread() is threading.main_thread():
+            start()
+        else:  # a worker dies with the thread that started it, and this one may end first
+            closed = threading.Event()
+            stack.callback(closed.set)
+            in_thread(start, then=closed.wait).result()
+        stack.callback(self.kill)
+
+    @property
+    def are_idle(self) -> bool:
+        return all(each.process.poll() is None and not each.mailbox.busy.exists() for each in self.workers)
+
+    def prepare(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:
+        """Clear what the last call has left, and write down the next."""
+        self.caller.thread = threading.get_ident()
+        for rank in [self.caller, *self.workers]:
+            rank.ending = None
+            rank.mailbox.result.unlink(missing_ok=True)
+            reset_progress(rank.mailbox)
+        share_progress(self.caller.mailbox)
+        self._shared.release.unlink(missing_ok=True)
+        self._shared.stop_request.unlink(missing_ok=True)
+        if self.workers:
+            write_call(self._shared.next_call, function, args, os.getenv("PYTHONPATH"))
+
+    def begin(self, launch: Launch, store_port: int) -> None:
+        """Have the workers run the call. Variables may hold secrets, so they go through a pipe."""
+        changed = {name: os.getenv(name) for name, _ in os.environ.items() ^ self._inherited.items()}
+        for rank, worker, orders in zip(launch.ranks[1:], self.workers, self._orders, strict=True):
+            worker.mailbox.busy.touch()
+            variables = changed | worker_environment(launch, rank, store_port, self.folder.name)
+            orders.write(
+                json.dumps([variables, os.getcwd(), tf32_in_use(), launch.use_gpus]).encode() + b"\n"
+            )
+
+    def wait_until_idle(self) -> None:
+        deadline = time.monotonic() + IDLE_SECONDS
+        for worker in self.workers:
+            while worker.mailbox.busy.exists() and worker.process.poll() is None:
+                if time.monotonic() > deadline:
+                    return  # the next call replaces the workers
+                time.sleep(0.005)
+
+    def kill(self) -> None:
+        for worker in self.workers:
+            worker.process.kill()  # it takes no notice of SIGTERM
+        stop(self.workers)
 
 
 def _own_variables(launch: Launch, store_port: int, run_id: str) -> dict[str, str]:
@@ -52,7 +134,7 @@ def only_rank(launch: Launch) -> Iterator[Ranks]:
 
 @contextlib.contextmanager
 def first_rank(
-    launch: Launch, workers: StandingWorkers, on_event: OnEvent, hang_timeout: float | None
+    launch: Launch, workers: PersistentWorkers, on_event: OnEvent, hang_timeout: float | None
 ) -> Iterator[Ranks]:
     """Be the node's first rank inside, while `workers` run the call that is prepared for them.
 

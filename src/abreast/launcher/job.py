@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from abreast.cluster.mailbox import MAILBOX_VARIABLE, Event, Mailbox, OnEvent
+from abreast.cluster.mailbox import MAILBOX_VARIABLE, Event, OnEvent
 from abreast.cluster.signals import (
     STOP_SIGNALS,
     USER_SIGNALS,
@@ -25,12 +25,12 @@ from abreast.launcher.failures.drift import DriftDetector
 from abreast.launcher.failures.hangs import HangDetector
 from abreast.launcher.failures.job_status import JobStatus
 from abreast.launcher.failures.report import hang_error, job_error
-from abreast.launcher.workers.exception import Failure
 from abreast.launcher.workers.launch import Launch
 from abreast.launcher.workers.pickling import write_call
 from abreast.launcher.workers.process import Code, WorkerProcess, running_workers, stop
 from abreast.launcher.workers.reaper import reaper
 from abreast.launcher.workers.tee import Tee
+from abreast.launcher.workers.tracebacks import Failure
 
 T = TypeVar("T")
 POLL_SECONDS = 0.02
@@ -64,10 +64,7 @@ def run_workers(
         job_folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="abreast-"))).absolute()
         register_pid = stack.enter_context(reaper(job_folder, MAILBOX_VARIABLE))
         launch.log_dir.mkdir(parents=True, exist_ok=True)
-        ranks = [
-            WorkerProcess(Mailbox(job_folder / f"rank-{number}"), launch.log_file(number), tee, code)
-            for number in launch.ranks
-        ]
+        ranks = [WorkerProcess(launch, number, job_folder, tee, code) for number in launch.ranks]
         monitor = Monitor(launch, ranks, on_event, signals, hang_timeout)
         first, status = ranks[0].mailbox, monitor.status
         if launch.stop_seconds > 0:
@@ -76,7 +73,7 @@ def run_workers(
         if code != "ours" and launch.nodes.shows_output:
             stack.enter_context(tee.connected(first, ranks[0].log_file))
 
-        with running_workers(launch, ranks, job_folder, register_pid):
+        with running_workers(launch, ranks, register_pid):
             monitor.run()
         is_complete = blame.have_returned(status.endings) and not (status.signals or signals)
         has_results = is_complete and code != "script"

@@ -62,17 +62,12 @@ def model_on_request(folder: Path, origin: str | None = None, *, is_export: bool
     with staged_in(folder) as stage:
         yield stage
         ledger, is_origin = Ledger(folder, "request"), is_folder(origin, folder)
-        if (
-            _is_adapter(stage)
-            and (is_origin or _is_base(folder, stage))
-            and ledger.present(ANY_WHOLE_WEIGHTS)
-        ):
+        is_adapter_of_folder = _is_adapter(stage) and (is_origin or _is_base(folder, stage))
+        if is_adapter_of_folder and ledger.present(ANY_WHOLE_WEIGHTS):
             _make_way_for_base(stage)
             earlier = [name for name in ledger.names(is_model=True) if name.startswith(f"{ADAPTER_FILES}/")]
-            leaving, problem = (
-                list(filter(ledger.owns, earlier if (stage / ADAPTER_FILES).exists() else [])),
-                None,
-            )
+            leaving = list(filter(ledger.owns, earlier)) if (stage / ADAPTER_FILES).exists() else []
+            problem = None
         else:
             leaving = _superseded(ledger, stage, is_origin=is_origin, is_export=is_export)
             problem = _problem(ledger, stage, leaving, is_origin=is_origin)

@@ -46,8 +46,10 @@ class AccelerateConfig:
         """Return the file's settings as variables. Accelerate derives them, so they suit its version."""
         if not importlib.util.find_spec("accelerate"):
             raise UsageError("config_file holds settings for Accelerate, which is not installed.")
+        from abreast.compat.accelerate import launch_variables  # imports torch
+
         try:
-            variables = self._ask_accelerate()
+            variables = launch_variables(self._path)
         except (ValueError, TypeError, AttributeError) as error:
             raise UsageError(f"Accelerate refuses {self._path}: {error}") from error
         return {
@@ -55,23 +57,6 @@ class AccelerateConfig:
             for name, value in variables.items()
             if os.environ.get(name) != value and not name.startswith(_SET_BY_LAUNCHER)
         }
-
-    def _ask_accelerate(self) -> dict[str, str]:
-        # The one private name: it merges the file with the defaults of `accelerate launch`.
-        from accelerate.commands.launch import _validate_launch_command, launch_command_parser
-        from accelerate.utils import launch
-
-        # The processes, machines and port are ours to choose. Port 0 keeps it from trying one in use.
-        placement = ["--num_processes=2", "--num_machines=1", "--main_process_port=0", "--gpu_ids=all"]
-        given = launch_command_parser().parse_args(["--config_file", self._path, *placement, "script"])
-        arguments, config, has_precision = _validate_launch_command(given)
-        if arguments.use_deepspeed:
-            fields = list(config.deepspeed_config)
-            if has_precision:
-                fields.append("mixed_precision")
-            arguments.deepspeed_fields_from_accelerate_config = ",".join(fields)
-            return launch.prepare_deepspeed_cmd_env(arguments)[1]
-        return launch.prepare_multi_gpu_env(arguments)
 
 
 def device_variables(

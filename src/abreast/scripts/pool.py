@@ -18,9 +18,8 @@ from abreast.cluster.schedulers import find_task
 from abreast.cluster.signals import Interrupted, stop_exception
 from abreast.errors import AbreastError, JobError, UsageError
 from abreast.launcher import Launch, join_job, own_exception
-from abreast.launcher.caller import first_rank, only_rank
+from abreast.launcher.caller import PersistentWorkers, first_rank, only_rank
 from abreast.launcher.failures.report import failure_info
-from abreast.launcher.workers.standing import StandingWorkers
 from abreast.options import resolve
 from abreast.scripts.accelerate import device_variables
 from abreast.scripts.supervise import show_event, tell
@@ -39,7 +38,7 @@ class WorkerPool:
         if self._options.max_restarts:
             raise UsageError("max_restarts cannot restart this process. Start the script with `abreast run`.")
         self._lone_node: Launch | None = None
-        self._workers: StandingWorkers | None = None
+        self._workers: PersistentWorkers | None = None
         self._logs = Path()
         self._stack, self._log_removal = contextlib.ExitStack(), contextlib.ExitStack()
         weakref.finalize(self, _close_in, os.getpid(), self._stack)
@@ -97,12 +96,12 @@ class WorkerPool:
             self._lone_node = launch if nodes.count == 1 else None
             yield launch
 
-    def _started(self, launch: Launch) -> StandingWorkers:
+    def _started(self, launch: Launch) -> PersistentWorkers:
         if not (self._workers and self._workers.are_idle):
             self.close()
             self._logs = Path(tempfile.mkdtemp(prefix="abreast-logs-"))
             self._stack.enter_context(self._log_removal).callback(shutil.rmtree, self._logs, True)
-            self._workers = StandingWorkers(replace(launch, log_dir=self._logs), self._preload, self._stack)
+            self._workers = PersistentWorkers(replace(launch, log_dir=self._logs), self._preload, self._stack)
         return self._workers
 
     @contextlib.contextmanager

@@ -1,16 +1,17 @@
 """Finds out whether a function, or the user's code that it refers to, uses a name."""
 
-import contextlib
 import functools
 import sys
-from collections.abc import Iterator, Sequence
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Sequence
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from abreast.launcher.workers.frames import is_user_file
+from abreast.fingerprint.references import closure_of, codes_in
+from abreast.launcher.workers.tracebacks import is_user_file
 
 
 def may_use(function: object, args: Sequence[Any], name: str) -> bool:
+    """Whether a function, or the user's code that it or its arguments refer to, uses a name."""
     seen: dict[int, object] = {}
     pending = [function, *args]
     while pending:
@@ -20,9 +21,10 @@ def may_use(function: object, args: Sequence[Any], name: str) -> bool:
         if isinstance(value, FunctionType):
             if value.__name__ == name:  # it was imported under another name
                 return True
-            pending += _closure_values(value)
+            pending += closure_of(value).values()  # such as what a decorator has wrapped
             if is_user_file(value.__code__.co_filename) or value is function:
-                if name in (names := set(_names(value.__code__))):
+                names = {each for code in codes_in(value.__code__) for each in code.co_names}
+                if name in names:
                     return True
                 pending += _referenced_values(value, names)
         else:
@@ -30,24 +32,10 @@ def may_use(function: object, args: Sequence[Any], name: str) -> bool:
     return False
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
-
-
-def _closure_values(function: FunctionType) -> Iterator[object]:
-    """Yield the values in the function's closure, such as what a decorator has wrapped."""
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # not assigned yet
-            yield cell.cell_contents
-
-
 def _referenced_values(function: FunctionType, names: set[str]) -> list[object]:
     """Return the function's globals with those names, and such members of the user's modules in reach."""
     found = [function.__globals__[name] for name in names & function.__globals__.keys()]
-    modules = [*found, *_closure_values(function), *map(sys.modules.get, names)]
+    modules = [*found, *closure_of(function).values(), *map(sys.modules.get, names)]
     for module in modules:
         if isinstance(module, ModuleType) and is_user_file(vars(module).get("__file__") or "<frozen "):
             members = [vars(module)[name] for name in names & vars(module).keys()]

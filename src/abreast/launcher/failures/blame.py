@@ -4,9 +4,9 @@ import signal
 from collections.abc import Sequence
 
 from abreast.cluster.signals import STOP_SIGNALS
-from abreast.launcher.rendezvous.remote_error import summary_of
-from abreast.launcher.workers.exception import LOST_PEER, Failure
+from abreast.launcher.rendezvous.nodes import summary_of
 from abreast.launcher.workers.process import Died, Ending, Returned
+from abreast.launcher.workers.tracebacks import LOST_PEER, Failure
 
 Endings = Sequence[Ending | None]
 """How each rank has ended, or None if it is still running."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from abreast.cluster.mailbox import Event, OnEvent
-from abreast.launcher.failures.stack_summary import rank_names
+from abreast.launcher.failures.hangs import rank_names
 
 SHARE_OF_MOVEMENT = 0.01  # a smaller gap may be the rounding of differing devices
 SHARE_OF_RANGE = 1e-5

@@ -1,29 +1,37 @@
-"""Detects that no rank of any node makes progress, and collects their stacks.
+"""Detects that no rank of any node makes progress, and describes where the ranks are.
 
 A node posts a message only when its silence passes a threshold, and when the silence ends. All nodes read
 those messages in one order, so they agree on when to collect stacks and on whether to end the job.
 """
 
+import itertools
 import math
+import re
 import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from abreast.cluster.heartbeat import note_first_step, note_progress, read_progress
-from abreast.cluster.mailbox import OnEvent
+from abreast.cluster.mailbox import OnEvent, note_first_step, note_progress, read_progress
 from abreast.launcher.failures import blame
 from abreast.launcher.failures.job_status import JobStatus
-from abreast.launcher.failures.stack_summary import ranks_are, summarize_stacks
-from abreast.launcher.workers.frames import StackFrame
 from abreast.launcher.workers.launch import Launch
 from abreast.launcher.workers.process import CallerRank, WorkerProcess
 from abreast.launcher.workers.stacks import RankStack, collect_stacks
+from abreast.launcher.workers.tracebacks import StackFrame, is_user_file
 
 FIRST_REPORT_SECONDS = 180.0
 REPORT_BACKOFF = 4
 LONGEST_TICK_SECONDS = 2.0  # a longer gap between polls means that we were suspended, perhaps with the job
 VICTIM_SECONDS = 1.0  # after a rank has given up on its peers, for the others that wait to do so too
 LOST_PEER = "lost peer"
+
+MAX_GROUPS = 4
+# Collectives, and the backward pass, in which DDP and FSDP run theirs.
+WAITING_FILE = re.compile(r"/torch/(distributed|autograd|nn/parallel)/|/deepspeed/(comm|runtime/zero)/")
+# NCCL's collectives return at once, so on a GPU a rank waits at the next line that needs a result.
+WAITING_LINE = re.compile(r"\.(item|tolist|cpu|wait)\(\)|[sS]ynchronize\(|\.is(nan|inf|finite)\(")
 
 
 @dataclass(frozen=True)
@@ -145,3 +153,73 @@ def _last_report(silence: float) -> float:
     while due <= silence:
         last, due = due, due * REPORT_BACKOFF
     return last
+
+
+class StackSummary(NamedTuple):
+    lines: list[str]
+    odd_ranks: list[int]
+    """The ranks that the others seem to wait for. It is empty if none stands out."""
+
+
+def summarize_stacks(stacks: Mapping[int, RankStack]) -> StackSummary:
+    """Describe where the ranks are. Those with equal stacks are grouped, and the suspect comes last."""
+    alike = defaultdict(list)
+    for rank, stack in sorted(stacks.items()):
+        alike[stack.state, tuple((at.file, at.line) for at in stack.frames)].append(rank)
+
+    def oddness(ranks: list[int]) -> tuple[int, int]:
+        return _suspicion(stacks[ranks[0]]), -len(ranks)
+
+    groups = sorted(alike.values(), key=oddness)
+    lines = []
+    if len(groups) > MAX_GROUPS:
+        others = sorted(itertools.chain(*groups[1 : 1 - MAX_GROUPS]))
+        lines.append(f"{ranks_are(others)} in {len(groups) - MAX_GROUPS} other places")
+    for ranks in [groups[0], *groups[1:][1 - MAX_GROUPS :]]:
+        lines += _describe(ranks, stacks[ranks[0]])
+    stands_out = len(groups) > 1 and oddness(groups[-1]) > oddness(groups[-2])
+    return StackSummary(lines, groups[-1] if stands_out else [])
+
+
+def ranks_are(ranks: Iterable[int]) -> str:
+    """Return words such as "rank 1 is" or "ranks 0, 2-7 are"."""
+    names = rank_names(ranks)
+    return f"{names} {'are' if names.startswith('ranks') else 'is'}"
+
+
+def rank_names(ranks: Iterable[int]) -> str:
+    ordered = sorted(ranks)
+    runs = [
+        [rank for _, rank in run]
+        for _, run in itertools.groupby(enumerate(ordered), lambda placed: placed[1] - placed[0])
+    ]
+    spans = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"{'ranks' if len(ordered) > 1 else 'rank'} {', '.join(spans)}"
+
+
+def _suspicion(stack: RankStack) -> int:
+    """Score how likely it is that the other ranks wait for this one."""
+    if stack.state != "running":
+        return 4 if stack.state == "stopped" else 1
+    if not stack.frames:
+        return 3
+    innermost = stack.frames[-1]
+    return 0 if WAITING_FILE.search(innermost.file) or WAITING_LINE.search(innermost.source) else 2
+
+
+def _describe(ranks: list[int], stack: RankStack) -> list[str]:
+    who, frames = ranks_are(ranks), stack.frames
+    if stack.state == "finished":
+        return [f"{who} finished"]
+    stopped = "stopped, by SIGSTOP or a debugger"
+    if not frames:
+        return [f"{who} {stopped if stack.state == 'stopped' else 'outside Python, or not answering'}"]
+    place = next((at for at in reversed(frames) if is_user_file(at.file)), frames[-1])
+    lines = [f"{who} at {place.file}:{place.line}, in {place.function}"]
+    if stack.state == "stopped":
+        lines[0] += f", and {stopped}"
+    if place.source:
+        lines.append(f"    {place.source}")
+    if place is not (innermost := frames[-1]):
+        lines.append(f"    inside {innermost.function} ({innermost.file}:{innermost.line})")
+    return lines

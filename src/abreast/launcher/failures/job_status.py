@@ -7,11 +7,10 @@ import dataclasses
 import time
 from typing import Any
 
-from abreast.launcher.rendezvous.remote_error import RemoteError, safe_text
-from abreast.launcher.workers.exception import Failure
-from abreast.launcher.workers.frames import StackFrame
+from abreast.launcher.rendezvous.nodes import RemoteError, safe_text
 from abreast.launcher.workers.launch import Launch
 from abreast.launcher.workers.process import Died, Ending, Returned
+from abreast.launcher.workers.tracebacks import Failure, StackFrame
 from abreast.redaction import secret_values
 
 LOCAL_FIELDS = ("time", "pickled_exception", "pickled_class")  # these mean nothing on another node

@@ -13,14 +13,12 @@ from typing import NamedTuple
 from abreast.errors import AbreastError, JobError, printable
 from abreast.files import write_whole
 from abreast.launcher.failures.blame import Endings, is_transient, lost_a_peer, root_cause
-from abreast.launcher.failures.hangs import Stall
-from abreast.launcher.failures.stack_summary import summarize_stacks
-from abreast.launcher.rendezvous.remote_error import RemoteError
-from abreast.launcher.workers.exception import Failure
-from abreast.launcher.workers.frames import dumped_frames, frame_lines
+from abreast.launcher.failures.hangs import Stall, summarize_stacks
+from abreast.launcher.rendezvous.nodes import RemoteError
 from abreast.launcher.workers.launch import Launch
 from abreast.launcher.workers.process import Died, Returned
 from abreast.launcher.workers.stacks import RankStack
+from abreast.launcher.workers.tracebacks import Failure, dumped_frames, frame_lines
 from abreast.ownership.names import FAILURE
 from abreast.ownership.unrecorded import is_failure_record
 

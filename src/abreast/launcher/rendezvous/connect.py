@@ -12,8 +12,15 @@ from abreast.errors import UsageError
 from abreast.launcher.rendezvous.addresses import Master, is_loopback
 from abreast.launcher.rendezvous.discovery import JoinTimeout, find_master
 from abreast.launcher.rendezvous.messages import HASTY_CLOSE_SECONDS, READY, MessageLog, StoreMessageLog
-from abreast.launcher.rendezvous.nodes import FAILED, Member, Nodes, departure, wait_until
-from abreast.launcher.rendezvous.remote_error import RemoteError, safe_text
+from abreast.launcher.rendezvous.nodes import (
+    FAILED,
+    Member,
+    Nodes,
+    RemoteError,
+    departure,
+    safe_text,
+    wait_until,
+)
 
 LOST_SECONDS = 30.0
 QUIET_SECONDS = 1.0

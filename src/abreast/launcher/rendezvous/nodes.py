@@ -1,28 +1,87 @@
-"""Lets the launchers of one job exchange values, once they are connected.
+"""Lets the launchers of one job exchange values and errors, once they are connected.
 
 Each launcher is called a node, though a scheduler may have started several on one host (see `Placement`).
 """
 
+import importlib
 import itertools
 import math
+import re
+import signal
 import time
+import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
-from abreast.cluster.placement import Placement
+from abreast.cluster.schedulers import Placement
 from abreast.cluster.signals import Interrupted, collected_signals
-from abreast.errors import AbreastError, JobError
+from abreast.errors import AbreastError, JobError, printable
 from abreast.launcher.rendezvous.addresses import LOOPBACK_ADDRESS
 from abreast.launcher.rendezvous.messages import CUT_OFF, LOST, WORKER_STORE, Message, MessageLog
-from abreast.launcher.rendezvous.remote_error import RemoteError
+from abreast.redaction import redact
 
 T = TypeVar("T")
 
 POLL_SECONDS = 0.02
 FAILED = "failed"
 FINISHED = "finished"
+
+MAX_TEXT_LENGTH = 1 << 17
+OUR_CLASS = re.compile(r"(abreast(?:\.[a-z]\w*)+):(\w+)")
+
+
+class RemoteError(NamedTuple):
+    """An error as it travels to other nodes: a class name and a message, never a pickle."""
+
+    class_name: str
+    message: str
+    signal: int | None = None
+
+    @classmethod
+    def of(cls, error: BaseException) -> "RemoteError":
+        """Describe `error`. A class from outside abreast becomes its nearest base in it, or `JobError`."""
+        if isinstance(error, KeyboardInterrupt):
+            error = Interrupted(signal.SIGINT)
+        elif not isinstance(error, AbreastError):
+            error = JobError(summary_of(error))
+        bases = [base for base in type(error).__mro__ if issubclass(base, AbreastError)]
+        name = next(filter(OUR_CLASS.fullmatch, (f"{base.__module__}:{base.__qualname__}" for base in bases)))
+        return cls(name, str(error), error.signal if isinstance(error, Interrupted) else None)
+
+    def rebuild(self, where: str, error_class: type[AbreastError] | None = None) -> AbreastError:
+        """Create the error again, with `where` before its message unless that is empty."""
+        message = f"{where}: {self.message}" if where else self.message
+        if self.signal:
+            return Interrupted(self.signal, message)
+        error_class = error_class or _our_class(self.class_name)
+        return error_class.__new__(error_class, message)  # a subclass's __init__ may take anything
+
+
+def safe_text(text: str, secrets: Iterable[str] = ()) -> str:
+    """Mask secrets, shorten, and escape terminal controls. An error can quote data or HTTP headers."""
+    text = redact(text, secrets)
+    if len(text) > MAX_TEXT_LENGTH:  # only now, since shortening could cut a secret in two
+        text = f"{text[: MAX_TEXT_LENGTH // 2]} [...] {text[-MAX_TEXT_LENGTH // 2 :]}"
+    return printable(re.sub(r"\r\n?", "\n", text))
+
+
+def summary_of(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return f"SystemExit: sys.exit({error.code!r}) was called"
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
+def _our_class(name: str) -> type[AbreastError]:
+    """Return abreast's error class of that name, or `JobError` if this version has none."""
+    if not (parts := OUR_CLASS.fullmatch(name)):
+        return JobError
+    try:
+        found = getattr(importlib.import_module(parts[1]), parts[2], None)
+    except ModuleNotFoundError:
+        return JobError
+    return found if isinstance(found, type) and issubclass(found, AbreastError) else JobError
 
 
 class NodeLost(JobError):

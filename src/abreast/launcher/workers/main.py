@@ -13,15 +13,14 @@ import sys
 import traceback
 from typing import Any
 
-from abreast.cluster.heartbeat import share_progress
-from abreast.cluster.mailbox import Mailbox
+from abreast.cluster.mailbox import Mailbox, share_progress
 from abreast.cluster.timeouts import given_ddp_timeout, set_ddp_timeout
 from abreast.files import write_whole
 from abreast.importing import lasting_objects
-from abreast.launcher.workers.exception import Failure, own_traceback
 from abreast.launcher.workers.pickling import pickled_result, read_call
 from abreast.launcher.workers.stacks import answer_stack_requests
 from abreast.launcher.workers.step_hook import StepHook
+from abreast.launcher.workers.tracebacks import Failure, own_traceback
 from abreast.redaction import redact
 
 PR_SET_PDEATHSIG = 1

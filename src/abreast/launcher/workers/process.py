@@ -1,22 +1,32 @@
-"""Starts the worker processes, finds out how each has ended, and stops them."""
+"""Starts the worker processes, finds out how each has ended, and stops them.
+
+A standby is a worker that is started before its job, so that its imports overlap the launcher's.
+"""
 
 import contextlib
+import json
 import os
 import pickle
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from abreast.cluster.heartbeat import reset_progress
-from abreast.cluster.mailbox import MAILBOX_VARIABLE, EventReader, Mailbox
-from abreast.launcher.workers.exception import Failure
-from abreast.launcher.workers.launch import Launch, worker_environment
-from abreast.launcher.workers.standby import start_worker
+import psutil
+
+from abreast.cluster.host import usable_cores
+from abreast.cluster.mailbox import MAILBOX_VARIABLE, EventReader, Mailbox, reset_progress
+from abreast.cluster.schedulers import PLACE_VARIABLES, find_task
+from abreast.launcher.workers.launch import Launch, device_variables, worker_environment
 from abreast.launcher.workers.tee import Tee
+from abreast.launcher.workers.tracebacks import Failure
+
+if TYPE_CHECKING:
+    from abreast.options.settings import LaunchOptions
 
 Code = Literal["ours", "function", "script"]
 """What the workers run. For the user's code, rank 0's output is shown and the weights are sampled. A script
@@ -25,6 +35,9 @@ also has no result, and is sent the launcher's signals."""
 TERMINATE_SECONDS = 2.0
 KILL_SECONDS = 10.0  # the kernel needs a while to take back a large model's memory
 LOG_TAIL_BYTES = 1 << 17
+
+_standbys: list[subprocess.Popen[bytes]] = []
+"""The standby workers, in the order of their ranks."""
 
 
 @dataclass(frozen=True)
@@ -46,21 +59,24 @@ Ending = Returned | Failure | Died
 
 
 class WorkerProcess:
-    def __init__(self, mailbox: Mailbox, log_file: Path, tee: Tee, code: Code) -> None:
-        self.mailbox, self.log_file, self.tee, self.code = mailbox, log_file, tee, code
+    def __init__(self, launch: Launch, rank: int, job_folder: Path, tee: Tee, code: Code) -> None:
+        self._launch, self._rank, self.tee, self.code = launch, rank, tee, code
+        self.mailbox = mailbox = Mailbox(job_folder / f"rank-{rank}")
+        self.log_file = launch.log_file(rank)
         self.ending: Ending | None = None
         mailbox.folder.mkdir()
         self.events, self.samples = EventReader(mailbox.events), EventReader(mailbox.samples)
         reset_progress(mailbox)
-        with log_file.open("ab", buffering=0) as log:
+        with self.log_file.open("ab", buffering=0) as log:
             if log.tell():  # so that a diagnosis passes over the errors of earlier attempts
                 with contextlib.suppress(OSError):  # a full disk is reported by whatever needs it
                     log.write(time.strftime("\n=== abreast: new attempt, %Y-%m-%d %H:%M:%S ===\n").encode())
             self._log_start = log.tell()
 
-    def start(self, variables: dict[str, str]) -> None:
-        variables = variables | {MAILBOX_VARIABLE: str(self.mailbox.folder)}
-        self.process = start_worker([str(self.log_file), self.code], variables, self.mailbox.early_errors)
+    def start(self, store_port: int) -> None:
+        variables = worker_environment(self._launch, self._rank, store_port, self.mailbox.folder.parent.name)
+        variables[MAILBOX_VARIABLE] = str(self.mailbox.folder)
+        self.process = _start_worker([str(self.log_file), self.code], variables, self.mailbox.early_errors)
 
     def kill(self) -> None:
         self.process.kill()
@@ -107,15 +123,15 @@ class CallerRank(WorkerProcess):
 
 @contextlib.contextmanager
 def running_workers(
-    launch: Launch, ranks: list[WorkerProcess], job_folder: Path, on_start: Callable[[int], object]
+    launch: Launch, ranks: list[WorkerProcess], on_start: Callable[[int], object]
 ) -> Iterator[None]:
     """Start the workers, call `on_start` with each one's pid, and stop them after the block."""
     from abreast.launcher.rendezvous.store import worker_store  # imports torch
 
     with contextlib.ExitStack() as stack:
         port = stack.enter_context(worker_store(launch.nodes))
-        for number, rank in zip(launch.ranks, ranks, strict=True):
-            rank.start(worker_environment(launch, number, port, run_id=job_folder.name))
+        for rank in ranks:
+            rank.start(port)
             stack.callback(rank.kill)  # in case a later one cannot be started
             on_start(rank.process.pid)
         try:
@@ -136,3 +152,66 @@ def stop(ranks: list[WorkerProcess]) -> None:
         deadline = time.monotonic() + timeout
         while any(rank.process.poll() is None for rank in ranks) and time.monotonic() < deadline:
             ranks[0].tee.pump(0.005)
+
+
+@contextlib.contextmanager
+def standing_by(options: "LaunchOptions", modules: list[str]) -> Iterator[None]:
+    """Start standby workers that import `modules`. The first job in the block takes them over."""
+    try:
+        if options.nodes == 1 and find_task(os.environ) is None:  # else the nodes must first meet
+            from abreast.cluster.devices import count_devices  # imports torch
+
+            devices, use_gpus = count_devices(options.devices, options.use_cpu)
+            for rank in range(devices if devices <= usable_cores() else 0):  # else no core is to spare
+                place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}  # set now, so that `ps` shows them
+                _standbys.append(_start_standby(modules, device_variables(devices, use_gpus) | place))
+        yield
+    finally:
+        while _standbys:
+            with _standbys.pop() as process:
+                process.kill()
+
+
+def standby_bytes() -> int:
+    """Return the memory that the standby workers hold."""
+    held = 0
+    for process in _standbys:
+        with contextlib.suppress(psutil.Error):  # it has died
+            held += psutil.Process(process.pid).memory_full_info().uss
+    return held
+
+
+def _start_standby(modules: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        _command(",".join(modules)),
+        env=_environment(variables),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,  # the launcher's own imports print the same
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
+def _start_worker(arguments: list[str], variables: dict[str, str], output: Path) -> subprocess.Popen[bytes]:
+    """Start a worker in a new session, or take over a standby. It dies with the calling *thread*."""
+    environment = _environment(variables)
+    with output.open("ab") as file:
+        if _standbys:
+            process = _standbys.pop(0)
+            assert process.stdin
+            with contextlib.suppress(BrokenPipeError), process.stdin:
+                process.stdin.write(json.dumps([arguments, environment, str(output)]).encode())
+                return process
+            process.wait()  # it has died, of something that a fresh one will report if it recurs
+        return subprocess.Popen(
+            _command(*arguments), env=environment, stdout=file, stderr=file, start_new_session=True
+        )
+
+
+def _command(*arguments: str) -> list[str]:
+    return [sys.executable, "-u", "-P", "-m", "abreast.launcher.workers.main", str(os.getpid()), *arguments]
+
+
+def _environment(variables: dict[str, str]) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if not PLACE_VARIABLES.fullmatch(name)}
+    return inherited | variables | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

@@ -21,8 +21,8 @@ import psutil
 
 from abreast.cluster.mailbox import Mailbox
 from abreast.files import write_whole
-from abreast.launcher.workers.frames import StackFrame, dumped_frames, frames_of
 from abreast.launcher.workers.process import CallerRank, WorkerProcess
+from abreast.launcher.workers.tracebacks import StackFrame, dumped_frames, frames_of
 
 DUMP_SIGNAL = signal.SIGURG  # ignored by default, and unlike SIGUSR1 not one that scripts use
 LISTEN_SECONDS = 0.2

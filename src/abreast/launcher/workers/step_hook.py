@@ -15,9 +15,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from abreast.cluster.heartbeat import note_progress
-from abreast.cluster.mailbox import Mailbox, append_event
-from abreast.launcher.workers.frames import LAUNCHER_FILES, is_user_file
+from abreast.cluster.mailbox import Mailbox, append_event, note_progress
+from abreast.launcher.workers.tracebacks import LAUNCHER_FILES, is_user_file
 
 if TYPE_CHECKING:
     import torch

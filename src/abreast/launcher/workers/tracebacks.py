@@ -1,20 +1,34 @@
-"""Records a worker's exception in a form that another process can always read."""
+"""Records a worker's exceptions and stack frames in a form that another process can always read."""
 
 import contextlib
 import copy
 import errno
 import pickle
 import re
+import sysconfig
 import time
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
+from traceback import FrameSummary
 from types import TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 from abreast.errors import AbreastError
-from abreast.launcher.rendezvous.remote_error import RemoteError, summary_of
-from abreast.launcher.workers.frames import LAUNCHER_FILES, StackFrame, frames_of
+from abreast.launcher.rendezvous.nodes import RemoteError, summary_of
 from abreast.launcher.workers.pickling import pickled_result
+
+MAX_FRAMES = 5
+DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+PACKAGE = Path(__file__).parents[2]
+LAUNCHER_FILES = {
+    "<frozen runpy>",
+    *(str(PACKAGE / "launcher" / "workers" / name) for name in ("main.py", "pickling.py", "serving.py")),
+    *(str(PACKAGE / "scripts" / name) for name in ("main_module.py", "function.py")),
+}
+"""The files of the frames that lead up to the worker's own code."""
+_NOT_THE_USERS = (sysconfig.get_path("stdlib"), "<frozen ", f"{PACKAGE}/")
 
 # What gloo and NCCL say in a healthy rank when another has gone or does not answer.
 LOST_PEER = re.compile(
@@ -34,6 +48,13 @@ CONNECTION_CLASSES = {
     *("RemoteProtocolError", "HTTPClientError", "DistNetworkError", "DistStoreError"),
 }
 TRANSIENT_ERRNOS = {errno.EIO, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH}
+
+
+class StackFrame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str = ""
 
 
 @dataclass(frozen=True)
@@ -137,3 +158,39 @@ def _chain(error: BaseException) -> list[BaseException]:
         if earlier is None or any(earlier is link for link in chain):
             return chain
         chain.append(earlier)
+
+
+def frames_of(summaries: Iterable[FrameSummary]) -> list[StackFrame]:
+    return [
+        StackFrame(at.filename, at.lineno or 0, at.name, at.line or "")
+        for at in summaries
+        if at.filename not in LAUNCHER_FILES
+    ]
+
+
+def dumped_frames(dump: str, thread: str | None = None) -> list[StackFrame]:
+    """Parse from faulthandler's dump the stack headed `thread`, or else the main thread's."""
+    stacks = [block for block in dump.split("\n\n") if DUMPED_FRAME.search(block)] or [""]
+    stack = next((block for block in stacks if thread and thread in block), stacks[-1])
+    found = reversed(DUMPED_FRAME.findall(stack))
+    return [
+        StackFrame(file, int(line), function) for file, line, function in found if file not in LAUNCHER_FILES
+    ]
+
+
+def is_user_file(file: str) -> bool:
+    return not ("/site-packages/" in file or "/dist-packages/" in file or file.startswith(_NOT_THE_USERS))
+
+
+def frame_lines(stack: list[StackFrame]) -> list[str]:
+    """Format a few frames: the innermost, then by preference the user's own, then the deepest."""
+    by_use = sorted(
+        range(len(stack)), key=lambda at: (at == len(stack) - 1, is_user_file(stack[at].file), at)
+    )
+    lines = []
+    for at in sorted(by_use[-MAX_FRAMES:]):
+        file, line, function, source = stack[at]
+        lines.append(f'  File "{file}", line {line}, in {function}')
+        if source:
+            lines.append(f"    {source}")
+    return lines
