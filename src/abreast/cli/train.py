@@ -30,7 +30,7 @@ def train(layers: list[dict[str, Any]]) -> None:
 
     with ExitStack() as stack:
         with lasting_objects():  # These load torch, which help and refusals need not wait for.
-            from abreast.launcher.workers.standby import standing_by
+            from abreast.launcher.workers.process import standing_by
 
             adapters = ["peft", "bitsandbytes"] if settings.lora_r else []  # peft imports the other later
             stack.enter_context(standing_by(settings, ["abreast.training.worker", *adapters]))

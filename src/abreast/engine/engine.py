@@ -20,7 +20,7 @@ from abreast.checkpoints import open_store
 from abreast.checkpoints.locks import process_owner
 from abreast.closed_output import discard_closed_output
 from abreast.cluster.devices import limited_memory
-from abreast.cluster.heartbeat import note_first_step, note_progress
+from abreast.cluster.mailbox import note_first_step, note_progress
 from abreast.cluster.ranks import Ranks, join_ranks
 from abreast.cluster.signals import defer_stops, stop_signal
 from abreast.cluster.timeouts import set_ddp_timeout

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from abreast.cluster.devices import autocast, is_out_of_memory, release_memory, to_device
-from abreast.cluster.heartbeat import note_progress
-from abreast.cluster.host_copies import on_host
+from abreast.cluster.devices import autocast, is_out_of_memory, on_host, release_memory, to_device
+from abreast.cluster.mailbox import note_progress
 from abreast.engine.examples import LazyExample
 from abreast.engine.mechanics import Mechanics
 from abreast.fast_paths.cuda_graphs import CudaGraphs

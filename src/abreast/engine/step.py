@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from abreast.cluster.devices import autocast, seeded
-from abreast.cluster.stopwatch import Stopwatch
+from abreast.cluster.devices import Stopwatch, autocast, seeded
 from abreast.engine.examples import LazyExample
 from abreast.engine.gradient_cache import GradientCache, StepLoss
 from abreast.engine.mechanics import Mechanics

@@ -9,7 +9,7 @@ from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from transformers.trainer_utils import RemoveColumnsCollator, has_length
 
-from abreast.cluster.host_copies import on_host
+from abreast.cluster.devices import on_host
 from abreast.cluster.ranks import Ranks
 from abreast.fingerprint.values import Checksum
 from abreast.frontends.reading import BatchReader, Key, host_generators_kept, seed_host_generators

@@ -14,7 +14,7 @@ from transformers.trainer_utils import TrainOutput
 
 from abreast.checkpoints.finding import Checkpoint
 from abreast.cluster.ranks import join_ranks
-from abreast.cluster.signals import deferred_stops
+from abreast.cluster.signals import defer_stops
 from abreast.engine.builder import PlannedEngine, StepsAhead
 from abreast.errors import UsageError
 from abreast.frontends.batching import Batching, choose_batching, has_fixed_batches
@@ -113,7 +113,7 @@ class TrainerRun:
             stack.enter_context(self._uploading())
             stack.enter_context(host_generators_kept())
             try:
-                with deferred_stops():
+                with defer_stops():
                     run_loop(engine, source, [source, meter, callbacks, checkpoints], trainer.state.max_steps)
             except Stopped:
                 record.tell(f"Stopped after step {trainer.state.global_step:,}, which is saved.")

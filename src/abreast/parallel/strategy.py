@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from abreast.cluster.devices import Stopwatch
 from abreast.cluster.ranks import Ranks
-from abreast.cluster.stopwatch import Stopwatch
 from abreast.compat.torch import on_gradient
 from abreast.errors import UsageError
 from abreast.options import Precision

@@ -12,8 +12,8 @@ from abreast.cluster.devices import DeviceKind, count_devices, free_gpu_bytes, g
 from abreast.cluster.drivers import gpu_conditions
 from abreast.cluster.hazards import gpu_warnings
 from abreast.cluster.host import free_disk_bytes, free_host_bytes
-from abreast.cluster.placement import Placement
 from abreast.cluster.ranks import Ranks
+from abreast.cluster.schedulers import Placement
 from abreast.errors import UsageError, did_you_mean
 from abreast.options import Settings
 from abreast.planner.workload import beside_weights

@@ -9,7 +9,7 @@ from abreast.checkpoints.store import CheckpointStore
 from abreast.cluster.precision import tf32_notices
 from abreast.errors import UsageError
 from abreast.launcher import Nodes
-from abreast.launcher.workers.standby import standby_bytes
+from abreast.launcher.workers.process import standby_bytes
 from abreast.models.added_tokens import AddedTokens
 from abreast.models.source import load_config
 from abreast.options import Settings

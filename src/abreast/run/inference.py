@@ -11,7 +11,7 @@ from typing import Any
 from abreast.checkpoints.locks import locked_folder, new_owner
 from abreast.errors import JobError, UsageError
 from abreast.launcher import Interrupted, Launch, Nodes, explained, join_job, run_workers
-from abreast.launcher.workers.standby import standby_bytes
+from abreast.launcher.workers.process import standby_bytes
 from abreast.options import Settings
 from abreast.ownership.ledger import Ledger
 from abreast.planner.hardware import Hardware, find_hardware
