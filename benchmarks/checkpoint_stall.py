@@ -33,15 +33,15 @@ def with_abreast(attempt) -> tuple[list[float], list[float]]:
     ends, pauses = [], []
 
     class StepEnded(Hook):
-        def after_step(self, result):
+        def after_step(self, state, result):
             ends.append(time.perf_counter())
 
     class HooksEnded(Hook):
-        def after_step(self, result):
+        def after_step(self, state, result):
             pauses.append(time.perf_counter() - ends[-1])
 
     loop = TrainingRun(attempt, lambda event: None)
-    loop.hooks = [StepEnded(loop), *loop.hooks, HooksEnded(loop)]
+    loop.hooks = [StepEnded(), *loop.hooks, HooksEnded()]
     loop.run()
     return ends, pauses[SAVE_STEPS - 1 :: SAVE_STEPS][:SAVES]
 

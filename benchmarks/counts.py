@@ -106,7 +106,7 @@ def train_ours(attempt: Attempt, counter: StepCounter) -> None:
     loop = TrainingRun(attempt, lambda _: None)
     paths = loop.engine.runner.mechanics.fast_paths
     assert not paths.notices, paths.notices
-    loop.hooks.append(with_abreast._ClockHook(loop, counter))
+    loop.hooks.append(with_abreast._ClockHook(counter))
     loop.run()
 
 

@@ -24,6 +24,7 @@ from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.options import resolve
 from abreast.planner.hardware import find_hardware
 from abreast.run.prepare import prepare_job
+from abreast.training.hook import LoopState
 from abreast.training.job import Attempt
 from abreast.training.worker import TrainingRun
 
@@ -100,7 +101,7 @@ def abreast_steps(options, compiles, given):
         for step in itertools.islice(steps, given.steps):
             result = loop.engine.train_step(step)
             for hook in loop.hooks:
-                hook.after_step(result)
+                hook.after_step(LoopState(job.schedule.steps, result.step), result)
             ends.append(time.perf_counter())
         return ends
 

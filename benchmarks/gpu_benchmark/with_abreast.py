@@ -25,11 +25,10 @@ class _LoopWithWeightsOnDevice(TrainingRun):
 
 
 class _ClockHook(Hook):
-    def __init__(self, loop: TrainingRun, clock: RoundClock) -> None:
-        super().__init__(loop)
+    def __init__(self, clock: RoundClock) -> None:
         self._clock = clock
 
-    def after_step(self, result) -> None:
+    def after_step(self, state, result) -> None:
         self._clock.after_step()
 
 
@@ -41,7 +40,7 @@ def train(workload: Workload, precision: str, folder: Path, clock: RoundClock) -
         Attempt(job, job.plan.layout, {}, CheckpointStore(job.settings.output_dir), None), lambda _: None
     )
     clock.describe = lambda: {"precision": precision, "fast_paths": loop.engine.fast_paths}
-    loop.hooks.append(_ClockHook(loop, clock))
+    loop.hooks.append(_ClockHook(clock))
     loop.run()
 
 

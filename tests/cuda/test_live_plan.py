@@ -1,5 +1,6 @@
 """The plan for a model object against the allocator's peak in its steps."""
 
+import functools
 import gc
 
 import peft
@@ -8,10 +9,8 @@ import torch
 from support import live
 from support.live import Own, plan_of
 
-from abreast import Engine
 from abreast.cluster.ranks import join_ranks
-from abreast.engine.mechanics import Mechanics
-from abreast.planner.workload import setup_for
+from abreast.engine.builder import PlannedEngine
 
 pytestmark = pytest.mark.simulated  # on a real card, cuBLAS's workspaces would outweigh these models
 
@@ -70,17 +69,9 @@ def test_the_plan_is_the_peak_of_the_steps(case, options):
     assert torch.cuda.max_memory_allocated() < held + 2**12
     assert torch.equal(torch.cuda.get_rng_state(), generator)
 
-    setup = setup_for(model, objective, ranks.kind, plan.precision, plan.layout)
-    mechanics = Mechanics.verified(setup, ranks)
-    objective = objective.using(mechanics.fast_paths)
-    engine = Engine(
-        model,
-        optimizer=lambda weights: torch.optim.AdamW(weights, fused=True),
-        loss=objective.training_loss,
-        collate=objective.collate,
-        length=objective.size,
-        batch_size=len(examples),
-        mechanics=mechanics,
+    optimizer = functools.partial(torch.optim.AdamW, fused=True)
+    engine = PlannedEngine(
+        model, objective, plan.precision, plan.layout, batch_size=len(examples), optimizer=optimizer
     )
     torch.cuda.reset_peak_memory_stats()
     for epoch in range(2):

@@ -22,7 +22,12 @@ def observe():
     def build(precision="fp32", gain=1.0, micro_batch_tokens=100):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        return model, Engine(
+
+        class Given(Engine):  # so that fp16 runs on a CPU too
+            def _choose_mechanics(self, model, trains):
+                return Mechanics(precision, Layout("ddp", micro_batch_tokens), FastPaths())
+
+        return model, Given(
             model,
             optimizer=lambda parameters: torch.optim.AdamW(parameters, 1e-2, fused=True),
             loss=lambda model, rows: (
@@ -31,9 +36,6 @@ def observe():
             ),
             collate=torch.stack,
             batch_size=8,
-            mechanics=Mechanics(
-                precision, Layout("ddp", micro_batch_tokens), FastPaths()
-            ),  # fp16 on a CPU too
         )
 
     def run(engine, epochs=1):

@@ -14,8 +14,7 @@ from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.choose import expected_fast_paths, verified_fast_paths
 from abreast.models.loading import build_meta_model, build_model
 from abreast.parallel.layout import Layout
-from abreast.planner.dry_run import trace
-from abreast.planner.fake_tensors import AllocationRecorder
+from abreast.planner.dry_run import AllocationRecorder, trace
 from abreast.planner.workload import setup_for
 
 pytestmark = pytest.mark.slow

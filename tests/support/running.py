@@ -21,8 +21,8 @@ from abreast.run.objects import NO_OBJECTS
 from abreast.run.prepare import prepare_job
 from abreast.run.resume import named_checkpoint
 from abreast.training.job import Attempt
-from abreast.training.worker import train_on_this_rank
 from abreast.training.run_folder import RunFolder
+from abreast.training.worker import train_on_this_rank
 
 
 def has_gpus(count):

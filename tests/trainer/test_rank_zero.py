@@ -33,7 +33,9 @@ class At(transformers.TrainerCallback):
 
 def trainer_in(folder, *callbacks, script=scripts.classification, devices=3, **arguments):
     arguments = {"per_device_train_batch_size": 6 // devices, "devices": devices} | arguments
-    return scripts.trainer_for(abreast, lambda: script() | {"callbacks": list(callbacks)}, folder, **arguments)
+    return scripts.trainer_for(
+        abreast, lambda: script() | {"callbacks": list(callbacks)}, folder, **arguments
+    )
 
 
 def saved(folder):
@@ -131,7 +133,9 @@ def with_head():
 def test_a_run_that_is_stopped_at_an_epochs_end_resumes_on_other_devices_as_if_unbroken(tmp_path, script):
     def run(folder, devices, *callbacks, resume=None):
         batch = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3 // devices}
-        trainer = trainer_in(folder, *callbacks, script=script, devices=devices, eval_strategy="epoch", **batch)
+        trainer = trainer_in(
+            folder, *callbacks, script=script, devices=devices, eval_strategy="epoch", **batch
+        )
         trainer.train(resume)
         weights = [weight for group in trainer.optimizer.param_groups for weight in group["params"]]
         return weights, [(line["step"], line.get("eval_loss", 0)) for line in trainer.state.log_history]
@@ -149,7 +153,9 @@ def test_the_plan_is_traced_and_saves_are_timed_and_in_the_background(tmp_path, 
     )
     trainer_in(tmp_path, devices=1, save_strategy="steps", save_steps=4, save_minutes=1e-9).train()
     assert [each is threading.main_thread() for each in threads] == [False] * 9 + [True]
-    assert {folder.name for folder in tmp_path.glob("checkpoint-*")} == {f"checkpoint-{n}" for n in (4, 8, 9, 10)}
+    assert {folder.name for folder in tmp_path.glob("checkpoint-*")} == {
+        f"checkpoint-{n}" for n in (4, 8, 9, 10)
+    }
     assert json.loads((tmp_path / "summary.json").read_text())["predicted_memory_bytes"] > 0
 
 

@@ -37,7 +37,9 @@ RUNS = {
     ],
     "launched": ["seq2seq", "speech", "stream", "images:fsdp", "in_batch_negatives", *RANDOM, "batch_norm"],
 }
-COMPARED = [(how, run) for how, runs in RUNS.items() for run in sorted(runs) if run not in [*RANDOM, "batch_norm"]]
+COMPARED = [
+    (how, run) for how, runs in RUNS.items() for run in sorted(runs) if run not in [*RANDOM, "batch_norm"]
+]
 ONLY_THEIRS = {"optimizer.pt", "scheduler.pt", "rng_state.pth", "training_args.bin"}
 ONLY_OURS = ("checkpoints/", "logs/", "summary.json", "metrics.jsonl", "report.html")
 
@@ -147,7 +149,9 @@ def test_the_result_is_that_of_transformers_trainer_in_one_process(ours, theirs,
     # With accumulation, transformers counts an epoch in its passes, of which three ranks make a third.
     accumulates = name not in SPLIT and how != "one rank"
     for line, their_line in zip(outcome["logs"], expected["logs"], strict=True):
-        assert line == pytest.approx(their_line | {"epoch": line["epoch"]} if accumulates else their_line, rel=1e-3)
+        assert line == pytest.approx(
+            their_line | {"epoch": line["epoch"]} if accumulates else their_line, rel=1e-3
+        )
     events = [each for each in expected["events"] if not (accumulates and each[0] == "on_substep_end")]
     assert outcome["events"] == events
     assert {name for name in outcome["files"] if not name.startswith(ONLY_OURS)} == expected["files"]
@@ -164,5 +168,7 @@ def test_random_transforms_and_masks_follow_the_example_and_not_the_ranks(ours, 
 
 
 def test_batch_norm_keeps_the_users_batches(ours, theirs):
-    assert all("BatchNorm" in ours(how, "batch_norm")["summary"]["batching"] for how in ("one rank", "launched"))
+    assert all(
+        "BatchNorm" in ours(how, "batch_norm")["summary"]["batching"] for how in ("one rank", "launched")
+    )
     assert distance(ours("one rank", "batch_norm")["weights"], theirs("batch_norm")["weights"]) < TOLERANCE

@@ -251,7 +251,9 @@ def test_the_hub_gets_each_checkpoints_model_and_then_the_card(root, resumed, hu
     assert not [name for name, content in repo.files.items() if Hub.TOKEN.encode() in content]
 
 
-@pytest.mark.parametrize("method", ["training_step", "_maybe_log_save_evaluate", "_save_rng_state", "store_flos"])
+@pytest.mark.parametrize(
+    "method", ["training_step", "_maybe_log_save_evaluate", "_save_rng_state", "store_flos"]
+)
 def test_a_method_that_would_never_be_called_is_refused_by_name(tmp_path, method):
     methods = {method: lambda self: None, "a_helper": lambda self: None}
     with pytest.raises(UsageError, match=f"Own overrides {method}, which"):

@@ -51,7 +51,9 @@ def write_tensors(folder: Path, tensors: Tensors, ranks: Ranks) -> list[Path]:
 
 def copy_to_host(tensors: Tensors, buffers: Tensors) -> Tensors:
     """Return copies of `tensors` on the CPU. `buffers` are earlier copies, whose memory is used again."""
-    buffers = {name: each for name, each in buffers.items() if name in tensors and each.shape == tensors[name].shape}
+    buffers = {
+        name: each for name, each in buffers.items() if name in tensors and each.shape == tensors[name].shape
+    }
     for name in buffers:
         _local(buffers[name]).copy_(_local(tensors[name]))
     return {

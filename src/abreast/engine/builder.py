@@ -54,7 +54,6 @@ class PlannedEngine(Engine, Generic[ObjectiveT]):
             setup = replace(setup, remaining=remaining)
         self._planned = Mechanics.verified(setup, ranks)
         self.objective = objective = objective.using(self._planned.fast_paths)
-        options["mechanics"] = self._planned
         following = {"loss": objective.training_loss, "collate": objective.collate, "length": objective.size}
         super().__init__(model, batch_size=batch_size, **{"optimizer": None, **following, **options})
         self.runner.statistics, self.runner.step_loss = len(objective.statistics), objective.step_loss

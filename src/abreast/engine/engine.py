@@ -24,13 +24,12 @@ from abreast.cluster.heartbeat import note_first_step, note_progress
 from abreast.cluster.ranks import Ranks, join_ranks
 from abreast.cluster.signals import defer_stops, stop_signal
 from abreast.cluster.timeouts import set_ddp_timeout
-from abreast.engine.checkpointer import Checkpointer
+from abreast.engine.checkpointer import Checkpointer, StoreLock
 from abreast.engine.examples import LazyExample, LazyExamples, Length
 from abreast.engine.mechanics import Mechanics, mechanics_for_loop
 from abreast.engine.passes import Collate
 from abreast.engine.state import EngineState
 from abreast.engine.step import Loss, StepRunner, SummedStep, checked_loss
-from abreast.engine.store_lock import StoreLock
 from abreast.errors import UsageError
 from abreast.models.any_module import save_weights
 from abreast.models.float16 import refuse_trained_float16
@@ -71,7 +70,7 @@ class Engine:
     scheduler: optimizer -> scheduler, which is stepped after each step that fp16 does not skip.
     keep_initial_weights: under fsdp, keep them on rank 0's host, for `close(gather=False)`.
 
-    `mechanics`, `runner` and `state` are for abreast's own loop, which has a plan, and may change.
+    `runner` and `state` are for abreast's own loop, and may change.
     """
 
     def __init__(
@@ -95,7 +94,6 @@ class Engine:
         memory_limit: int | str | None = None,
         ddp_timeout: float | None = None,
         keep_initial_weights: bool = False,
-        mechanics: Mechanics | None = None,
     ) -> None:
         _require_factories(optimizer, scheduler)
         self.on_notice: Callable[[str], None] = _print_notice
@@ -125,12 +123,7 @@ class Engine:
         ranks.require_exchange()
         self._within_limit = functools.partial(limited_memory, ranks.device, settings.memory_limit)
         with self._within_limit():
-            if mechanics is None:
-                require_plain_module(model)
-                if optimizer is not None:
-                    refuse_trained_float16(model)
-                mechanics, notices = mechanics_for_loop(model, settings, ranks, trains=optimizer is not None)
-                self._notify(*notices)
+            mechanics = self._choose_mechanics(model, trains=optimizer is not None)
             self._strategy = strategy_class(mechanics.layout)(
                 model, ranks, mechanics.layout, mechanics.precision, optimizer, keep_initial_weights
             )
@@ -153,6 +146,14 @@ class Engine:
         self._loop_state: dict[str, Any] = {}
         self._save_before_exit: Callable[[], None] | None = None
         ranks.barrier()
+
+    def _choose_mechanics(self, model: nn.Module, *, trains: bool) -> Mechanics:
+        require_plain_module(model)
+        if trains:
+            refuse_trained_float16(model)
+        mechanics, notices = mechanics_for_loop(model, self._settings, self._ranks, trains)
+        self._notify(*notices)
+        return mechanics
 
     @property
     def rank(self) -> int:

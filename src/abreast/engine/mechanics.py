@@ -2,21 +2,24 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from torch import nn
 
-from abreast.cluster.devices import count_devices
+from abreast.cluster.devices import count_devices, release_memory, seeded
 from abreast.cluster.precision import choose_precision
 from abreast.cluster.ranks import Ranks
 from abreast.compat.transformers import turn_off_hub_kernels
-from abreast.engine.shared_rows import paths_for_shared_rows
 from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.choose import verified_fast_paths
+from abreast.fast_paths.context_parallel import ContextParallel, refusal
+from abreast.fast_paths.trial import Mismatch, Trial
 from abreast.options import Precision, Settings
+from abreast.parallel.context import RowShare
 from abreast.parallel.gradient_hooks import hooks_held_back
 from abreast.parallel.layout import Layout
+from abreast.parallel.mesh import Mesh
+from abreast.planner.live import plan_inference_for_model
 from abreast.planner.untraced import layout_from_weights
 
 
@@ -45,24 +48,15 @@ def mechanics_for_loop(
     precision, reason, warnings = choose_precision(settings.precision, ranks.kind, model_type)
     if settings.precision == "auto":
         warnings.insert(0, f"The precision is {precision}: {reason}.")
-    with nullcontext() if trains else _frozen(model):  # so that no gradient or optimizer is counted
+    if trains:
         layout, notices = layout_from_weights(model, settings, ranks)
+    else:
+        layout, notices = plan_inference_for_model(model, settings, ranks), []
     mechanics = Mechanics.verified(Setup(model, ranks.kind, precision, layout), ranks)
     notices += [*_cautions(model), *mechanics.fast_paths.notices]
     if used := [name for name, outcome in mechanics.fast_paths.as_json().items() if outcome is True]:
         notices.append(f"Fast paths: {', '.join(used)}.")
     return mechanics, warnings + notices
-
-
-@contextmanager
-def _frozen(model: nn.Module) -> Iterator[None]:
-    trainable = [weight for weight in model.parameters() if weight.requires_grad]
-    model.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for weight in trainable:
-            weight.requires_grad_(True)
 
 
 def _cautions(model: nn.Module) -> Iterator[str]:
@@ -71,3 +65,25 @@ def _cautions(model: nn.Module) -> Iterator[str]:
     batch_norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
     if any(isinstance(module, batch_norms) for module in model.modules()):
         yield "BatchNorm takes its statistics from a micro-batch, so the result depends on the devices."
+
+
+def paths_for_shared_rows(setup: Setup, ranks: Ranks) -> FastPaths:
+    """Return the verified paths, with `ContextParallel` among them. Every rank calls this."""
+    paths, sharing = verified_fast_paths(setup, ranks), setup.layout.context_parallel
+    path = ContextParallel(RowShare(*Mesh.of(ranks, setup.layout).context))
+    reason = path.unsupported_reason(setup, paths)
+    # Before sharding, only rank 0 has weights and buffers to run the whole model with.
+    reason = reason or ranks.gather(_failure(path, setup, paths, ranks) if ranks.rank == 0 else None)[0]
+    if reason:
+        raise refusal(sharing, reason)
+    release_memory(ranks.device)
+    return paths.using(path)
+
+
+def _failure(path: ContextParallel, setup: Setup, earlier: FastPaths, ranks: Ranks) -> str | None:
+    try:
+        with seeded(ranks.device, 0):
+            path.verify(Trial(setup, ranks.device), earlier)
+    except Mismatch as mismatch:
+        return f"the model does not work on part of a row, where its trial gave {mismatch}"
+    return None

@@ -65,11 +65,11 @@ class PassRunner:
         release_memory(self.device)  # only now has the traceback let go of the activations
         return False
 
-    def _lower_budget(self, tokens: int) -> None:
+    def _lower_budget(self, tokens: int, what: str = "a step") -> None:
         if (lowered := self.layout.with_smaller_budget(tokens)) is None:
             raise OutOfMemoryError.at(tokens)
         self.layout = lowered
-        self.give_up_graphs("a step")
+        self.give_up_graphs(what)
 
     def free_graphs(self) -> bool:
         """Free this rank's CUDA graphs with their pool, until the next step. Return whether it had any."""
@@ -142,7 +142,7 @@ class PassRunner:
                     if not self._fits(each, functools.partial(apply, each, start))
                 )
                 if too_large := list(filter(None, self.ranks.gather(next(failures, 0)))):
-                    self._lower_budget(min(too_large))
+                    self._lower_budget(min(too_large), "an evaluation")
                     del results[done:]
                 else:
                     start += per_round

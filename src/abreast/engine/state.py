@@ -12,8 +12,13 @@ import torch
 
 from abreast.checkpoints.io import read_tensors
 from abreast.cluster.devices import release_memory
-from abreast.engine.optimizer_groups import add_groups, describe_changes, group_settings, update_groups
-from abreast.engine.scheduling import step_undoably
+from abreast.engine.optimizer_groups import (
+    add_groups,
+    describe_changes,
+    group_settings,
+    step_undoably,
+    update_groups,
+)
 from abreast.errors import UsageError
 from abreast.options import Precision
 from abreast.parallel import state as sharded_state

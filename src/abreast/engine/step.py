@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,18 +15,35 @@ from abreast.engine.examples import LazyExample
 from abreast.engine.gradient_cache import GradientCache, StepLoss
 from abreast.engine.mechanics import Mechanics
 from abreast.engine.passes import Collate, MicroBatch, PassRunner
-from abreast.engine.randomness import StepRandomness
 from abreast.errors import UsageError
 from abreast.fast_paths.accumulator import GradientAccumulator
+from abreast.fast_paths.base import FastPaths
 from abreast.fast_paths.chunked_loss import ChunkedLoss
 from abreast.fast_paths.cuda_graphs import CudaGraphs
 from abreast.fast_paths.logit_transform import trains_after
+from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.models.float16 import refuse_trained_float16
 from abreast.parallel.gradient_hooks import call_hooks, hooks_held_back
-from abreast.parallel.randomness import dropout_seed
+from abreast.parallel.randomness import LayerDrop, dropout_seed, per_example_seed
 from abreast.parallel.strategy import Strategy
 from abreast.parallel.update import LossScale, StepResult, apply_gradients
 from abreast.parallel.weight_table import WeightTable
+
+
+class StepRandomness:
+    def __init__(self, model: nn.Module, seed: int, paths: FastPaths) -> None:
+        self._seed, self._dropout = seed, paths.get(PerExampleDropout)
+        self._layer_drop = LayerDrop(model, seed)
+
+    def at(
+        self, step: int, positions: Sequence[int], examples: Sequence[LazyExample]
+    ) -> AbstractContextManager[Any]:
+        """`positions` are those of the examples in the step. A filler has none."""
+        if self._dropout:
+            values = [example.value for example in examples]
+            self._dropout.begin(per_example_seed(self._seed, step), positions or range(len(values)), values)
+        return self._layer_drop.at(step)
+
 
 Loss = Callable[[Any, Any], tuple[torch.Tensor, Any]]
 """(model, batch) -> (summed loss, number of targets)"""

@@ -14,11 +14,12 @@ import torch
 from abreast.cluster.ranks import Ranks
 from abreast.frontends.loaders import GlobalLoader
 from abreast.frontends.overrides import overrides
-from abreast.frontends.reading import BatchReader, Key, host_generators_kept
+from abreast.frontends.reading import BatchReader, Key
 from abreast.frontends.splittable import Counter, LossProbe, find_counter
 from abreast.frontends.stock_text import PaddingHasLabels, stock_objective, unpadded_example
 from abreast.frontends.user_loss import Unit, UserLoss, counter_of_whole_batches, mean_loss
 from abreast.options import Settings
+from abreast.parallel.randomness import host_generators_kept
 from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.objective import Objective
 from abreast.tasks.text_objective import TextObjective

@@ -1,4 +1,4 @@
-"""The hook that sends the loop's events to a Trainer's callbacks, and logs, evaluates and saves as they ask."""
+"""The hook that calls a Trainer's callbacks, and logs, evaluates and saves as they ask."""
 
 import time
 from collections.abc import Callable
@@ -7,11 +7,11 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
-from abreast.engine.engine import Engine, Step
+from abreast.engine.engine import Step
 from abreast.errors import JobError
 from abreast.frontends.checkpoints import TrainerCheckpoints, follows_metric
-from abreast.frontends.reading import seed_host_generators
 from abreast.frontends.steps import StepLoader
+from abreast.parallel.randomness import seed_host_generators
 from abreast.parallel.update import StepResult
 from abreast.training.hook import Hook, LoopState
 from abreast.training.meter import Meter
@@ -28,19 +28,15 @@ class Callbacks(Hook):
     def __init__(
         self,
         trainer: Any,
-        engine: Engine,
         source: StepLoader,
         meter: Meter,
         checkpoints: TrainerCheckpoints,
-        *,
         ignore_keys: list[str] | None,
-        counts_tokens: bool,
         warn: Callable[[str], None],
     ) -> None:
-        self._trainer, self._engine, self._shape, self._meter = trainer, engine, source.shape, meter
-        self._source = source
+        self._trainer, self._source, self._shape, self._meter = trainer, source, source.shape, meter
         self._checkpoints, self._ignore_keys, self._warn = checkpoints, ignore_keys, warn
-        self._ranks, self._counts_tokens = engine.runner.ranks, counts_tokens
+        self._engine, self._ranks = checkpoints.engine, checkpoints.ranks
         count = getattr(trainer.model, "num_parameters", None)
         self._flops_per_token = 6 * count(exclude_embeddings=True) if count else 0
         self._unlogged: list[StepResult] = []
@@ -88,7 +84,7 @@ class Callbacks(Hook):
         # As in transformers, a stream counts as one epoch that is as long as the run.
         whole = shape.substeps(shape.epoch_size or state.max_steps * shape.items)
         shown.global_step, shown.epoch = state.step, step.epoch + shape.substeps(step.end) / whole
-        if self._counts_tokens:
+        if self._source.batching.counts_tokens:
             shown.total_flos += float(self._flops_per_token * result.tokens)
             shown.num_input_tokens_seen += result.tokens * self._wants_tokens
         self._send_and_agree("on_step_end")
@@ -118,12 +114,20 @@ class Callbacks(Hook):
         metrics |= {"total_flos": shown.total_flos, "train_loss": loss}
         trainer._memory_tracker.stop_and_update_metrics(metrics)
         trainer.log(metrics)
-        is_earlier = trainer.args.load_best_model_at_end and shown.best_global_step not in (None, state.step)
-        if is_earlier and (notice := self._checkpoints.manager.load_best(shown.best_global_step)):
-            self._warn(notice)
+        if trainer.args.load_best_model_at_end and shown.best_global_step not in (None, state.step):
+            self._load_best_model(shown.best_global_step)
         self._checkpoints.manager.wait()
         self._send("on_train_end")
         self.output = TrainOutput(state.step, loss, metrics)
+
+    def _load_best_model(self, step: int) -> None:
+        trainer, strategy = self._trainer, self._engine.runner.strategy
+        if strategy.toggled and not strategy.lockstep:  # only checkpoint-N has what was thawed after it
+            if self._ranks.rank == 0:
+                trainer._load_best_model()
+            self._engine.load_state_dict(trainer.model.state_dict())
+        elif notice := self._checkpoints.manager.load_best(step):
+            self._warn(notice)
 
     def _send(self, event: str) -> None:
         trainer = self._trainer

@@ -1,4 +1,4 @@
-"""A Trainer's evaluation, on the engine's `map`. Each example counts once, and its results leave the device."""
+"""Runs a Trainer's evaluation through the engine's `map`, and computes its metrics."""
 
 import functools
 import itertools

@@ -14,7 +14,8 @@ from abreast.fingerprint.references import is_library, package_of
 from abreast.fingerprint.values import describe_code, describe_value
 from abreast.frontends.loaders import GlobalLoader
 from abreast.frontends.overrides import overrides
-from abreast.frontends.reading import BatchReader, Key, host_generators_kept
+from abreast.frontends.reading import BatchReader, Key
+from abreast.parallel.randomness import host_generators_kept
 from abreast.redaction import map_strings, redact
 
 _MATHEMATICS = (

@@ -12,7 +12,8 @@ from transformers.trainer_utils import RemoveColumnsCollator, has_length
 from abreast.cluster.host_copies import on_host
 from abreast.cluster.ranks import Ranks
 from abreast.fingerprint.values import Checksum
-from abreast.frontends.reading import BatchReader, Key, host_generators_kept, seed_host_generators
+from abreast.frontends.reading import BatchReader, Key
+from abreast.parallel.randomness import host_generators_kept, seed_host_generators
 
 
 class GlobalLoader:
@@ -95,7 +96,7 @@ class GlobalLoader:
         first = on_host(list(itertools.islice(own, 1)))
         readers = ranks.size if len(set(ranks.gather(str(Checksum().add(first))))) > 1 else 1
         lengths = ranks.gather(len(self._source) if has_length(self._source) else None)[:readers]
-        self.length = None if None in lengths else sum(lengths)
+        self.length = None if None in lengths else sum(filter(None, lengths))
         own = itertools.chain(first, own) if ranks.rank < readers else iter(())
         while any(by_rank := ranks.gather(on_host(list(itertools.islice(own, at_once))))):
             yield from (each for row in itertools.zip_longest(*by_rank) for each in row if each is not None)

@@ -1,13 +1,10 @@
 """Reads and collates the user's examples, with their random transforms seeded by example."""
 
-import random
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
+from abreast.parallel.randomness import host_generators_kept, seed_host_generators
 
 
 class Key(NamedTuple):
@@ -16,24 +13,6 @@ class Key(NamedTuple):
     epoch: int
     number: int
     example: Any = None
-
-
-def seed_host_generators(*key: int) -> None:
-    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-
-
-@contextmanager
-def host_generators_kept() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
 
 
 @dataclass(frozen=True)

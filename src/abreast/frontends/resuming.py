@@ -124,7 +124,7 @@ class StartFinder:
         if start := self._first_of_this_run(own, own):
             return start
         folders, steps = _model_folders(self._folder), self.own.steps()
-        # A kill may have come after a model was written, and before the state that is saved in the background.
+        # A kill may have come after a model was written, while its state was saved in the background.
         steps += [step for step in folders if self.own.staging_folder(step).exists()]
         if stateless := [step for step in folders if step not in steps]:
             raise UsageError(f"resume_from_checkpoint: {_no_state(folders[max(stateless)], self.own)}")

@@ -60,7 +60,7 @@ class StepShape:
 
 class StepLoader(StepSource):
     def __init__(self, shape: StepShape, batching: Batching, engine: Engine, epochs: int = 1) -> None:
-        self.shape, self._batching, self._engine, self._epochs = shape, batching, engine, epochs
+        self.shape, self.batching, self._engine, self._epochs = shape, batching, engine, epochs
         self.epoch = 0
         """The first epoch whose end has not come. A checkpoint of its last step still owes that end."""
         self._expected: deque[list[Unit]] = deque()
@@ -98,7 +98,7 @@ class StepLoader(StepSource):
         self._expected, self._ahead = deque(), iter(())
 
     def _cut(self, epoch: int, start: int) -> Iterator[Step]:
-        shape, size = self.shape, self._batching.items_per_unit
+        shape, size = self.shape, self.batching.items_per_unit
         batches = shape.loader.batches(epoch)
         items = batches if shape.has_fixed_batches else ([key] for batch in batches for key in batch)
         items, end = itertools.islice(items, start, None), start
@@ -107,14 +107,14 @@ class StepLoader(StepSource):
                 break
             units = [tuple(itertools.chain(*taken[at : at + size])) for at in range(0, len(taken), size)]
             end += len(taken)
-            examples = [LazyExample(units, place, self._batching.size) for place in range(len(units))]
+            examples = [LazyExample(units, place, self.batching.size) for place in range(len(units))]
             yield Step(examples, epoch, end)
 
     def collate(self, units: list[Unit]) -> Any:
         if self._expected and self._expected[0] == units:
             self._expected.popleft()
             return next(self._ahead)
-        return self._batching[units]
+        return self.batching[units]
 
     def _read_ahead(self, steps: Iterator[Step]) -> None:
         expected, loader = deque[list[Unit]](), self.shape.loader.original
@@ -126,7 +126,7 @@ class StepLoader(StepSource):
                     yield expected[-1]
 
         ahead: DataLoader[Any] = DataLoader(
-            self._batching,  # type: ignore[arg-type]
+            self.batching,  # type: ignore[arg-type]
             batch_size=None,
             sampler=micro_batches(),
             num_workers=loader.num_workers,

@@ -65,7 +65,7 @@ class Trainer(TrainerOutputs, TransformersTrainer):
         place_model(self.model, args, settings)
 
     def _hiding(self, args: Any) -> ExitStack:
-        """Keep transformers from acting on the arguments that are abreast's to follow, until this is closed."""
+        """Keep transformers from acting on the arguments that abreast follows, until this is closed."""
         self._hidden, self._places_model = ExitStack(), False
         self._hidden.enter_context(replaced(args, **HIDDEN_FROM_TRANSFORMERS))
         self._hidden.callback(setattr, self, "_places_model", True)
@@ -109,7 +109,7 @@ class Trainer(TrainerOutputs, TransformersTrainer):
                     setattr(self, name, given)
         self._built, self._cannot_save, self._resume_from = None, None, resume_from_checkpoint
         discard_closed_output()  # for good, since a script prints more before it saves its model
-        # transformers' method builds the model and applies a trial's values, and then calls the one below.
+        # transformers' method builds the model, applies a trial's values, and calls the one below.
         with self._hiding(self.args):
             return super().train(None, trial, ignore_keys_for_eval)
 
@@ -118,7 +118,9 @@ class Trainer(TrainerOutputs, TransformersTrainer):
     ) -> TrainOutput:
         self._hidden.close()
         args, (settings, notices) = self.args, settings_of(self.args)
-        request = training.Request(settings, notices, self._resume_from, ignore_keys_for_eval, not is_in_job())
+        request = training.Request(
+            settings, notices, self._resume_from, ignore_keys_for_eval, not is_in_job()
+        )
         self.callback_handler.model = self.model
         try:
             self._set_use_cache()

@@ -24,13 +24,13 @@ from abreast.frontends.destinations import locked_on_every_node
 from abreast.frontends.fingerprint import fingerprinted
 from abreast.frontends.loaders import GlobalLoader
 from abreast.frontends.overrides import overrides, replaced
-from abreast.frontends.reading import host_generators_kept
 from abreast.frontends.record import RunRecord
 from abreast.frontends.resuming import StartFinder, from_first_rank
 from abreast.frontends.settings import hub_settings
 from abreast.frontends.steps import StepLoader, StepShape
 from abreast.models.float16 import widened
 from abreast.options import Settings
+from abreast.parallel.randomness import host_generators_kept
 from abreast.planner.live import plan_for_model
 from abreast.planner.plan import Plan
 from abreast.reporting import HubUploads
@@ -104,8 +104,7 @@ class TrainerRun:
             checkpoints.stateful = [source, meter, checkpoints]
             checkpoints.begin(start, prints.current, self._notices)
             engine.state.progress.epoch_size = shape.epoch_size
-            options = {"ignore_keys": self._request.ignore_keys, "counts_tokens": batching.counts_tokens}
-            callbacks = Callbacks(trainer, engine, source, meter, checkpoints, warn=record.warn, **options)
+            callbacks = Callbacks(trainer, source, meter, checkpoints, self._request.ignore_keys, record.warn)
             callbacks.agrees_on_errors = self._request.has_workers and engine.runner.strategy.lockstep
             self._callbacks = callbacks
             stack.enter_context(record.reporting(self._notices))
@@ -210,7 +209,7 @@ class TrainerRun:
         engine.state.scheduler = None if follows_metric(trainer.lr_scheduler) else trainer.lr_scheduler
         trainer._built = (trainer.optimizer, trainer.lr_scheduler), given
         handler = trainer.callback_handler
-        handler.model, handler.optimizer, handler.lr_scheduler = trainer.model, *trainer._built[0]
+        handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
         self._notices += [*plan.warnings, *engine.runner.mechanics.fast_paths.notices]
         return plan, engine
 
@@ -233,7 +232,7 @@ class TrainerRun:
             changes |= {"compile": False, "cuda_graphs": False}
             if settings.compile is True or settings.cuda_graphs is True:
                 self._notices.append(
-                    "torch_compile and cuda_graphs need a stock text model, collator and loss, so they are off."
+                    "torch_compile and cuda_graphs are off: they need a stock text model, collator and loss."
                 )
         if not batching.counts_tokens:
             changes["micro_batch_tokens"] = None

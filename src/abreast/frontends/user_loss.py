@@ -17,7 +17,7 @@ Unit = tuple[Key, ...]
 
 
 class UserLoss(Objective):
-    """Its examples are units. `counter` says what a batch's mean loss weighs; without one, all weigh alike."""
+    """Its examples are units. `counter` says what a batch's mean loss weighs, or else all weigh alike."""
 
     name = "compute_loss"
 

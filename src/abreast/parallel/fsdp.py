@@ -18,10 +18,15 @@ from abreast.options import Precision
 from abreast.parallel.blocks import separable_blocks
 from abreast.parallel.gradient_hooks import refuse_hooks
 from abreast.parallel.layout import Layout
-from abreast.parallel.module_changes import undone_by
-from abreast.parallel.original_weights import OriginalWeights
 from abreast.parallel.packed_linear import pack_4bit_layers
-from abreast.parallel.parameters import ParameterSpec, parameter_specs, replace_parameters, set_tensor
+from abreast.parallel.parameters import (
+    OriginalWeights,
+    ParameterSpec,
+    parameter_specs,
+    replace_parameters,
+    set_tensor,
+    undone_by,
+)
 from abreast.parallel.randomness import has_layer_drop
 from abreast.parallel.strategy import (
     ForwardWrapper,

@@ -1,7 +1,9 @@
-"""Replaces a model's parameters and buffers, and keeps tied parameters tied."""
+"""Replaces a model's parameters, buffers and module attributes, with ties kept, and puts them back."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -39,3 +41,58 @@ def replace_parameters(
 def set_tensor(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
     path, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(path), attribute, tensor)
+
+
+class OriginalWeights:
+    def __init__(self, model: nn.Module, keeps_values: bool) -> None:
+        """With `keeps_values`, the weights and the buffers stay on the host, in `values`."""
+        self._model, self._specs = model, parameter_specs(model)
+        weights = dict(model.named_parameters())
+        # A parameter that nothing else holds is freed, and nobody can tell a new one from it.
+        self._weights = {name: (weakref.ref(weight), vars(weight)) for name, weight in weights.items()}
+        self.values: dict[str, torch.Tensor] = {}
+        if keeps_values:
+            for weight in weights.values():
+                weight.grad, weight.data = None, weight.data.cpu()
+            buffers = model.named_buffers(remove_duplicate=False)
+            self.values = weights | {name: buffer.to("cpu", copy=True) for name, buffer in buffers}
+
+    def put_back(self, values: Mapping[str, torch.Tensor], shards: Mapping[str, nn.Parameter]) -> None:
+        """Give the model its own parameters with these values. Those whose shards are frozen are frozen."""
+        restored = {}
+        for name, (reference, attributes) in self._weights.items():
+            if (weight := reference()) is None:
+                weight = nn.Parameter(values[name], requires_grad=False)
+                vars(weight).update(attributes)
+            weight.grad, weight.data = None, values[name].detach()
+            restored[name] = weight.requires_grad_(shards[name].requires_grad)
+        for spec in self._specs:
+            set_tensor(self._model, spec.name, restored[spec.owner])
+        for name in values.keys() - restored.keys():
+            set_tensor(self._model, name, values[name])
+        self.values = {}
+
+
+@contextmanager
+def undone_by(undo: ExitStack, model: nn.Module) -> Iterator[None]:
+    """Have `undo` take back the classes, attributes and hooks that the block gives the model's modules."""
+    classes = {module: type(module) for module in model.modules()}
+    tables = [(table, dict(table)) for module in classes for table in _tables(module)]
+    yield
+    for module, original in classes.items():
+        if type(module) is not original:
+            undo.callback(setattr, module, "__class__", original)
+    for table, before in tables:
+        for key, value in table.items():
+            if key not in before:
+                undo.callback(table.pop, key, None)
+            elif value is not before[key]:
+                undo.callback(table.__setitem__, key, before[key])
+
+
+def _tables(module: nn.Module) -> list[dict[Any, Any]]:
+    attributes = vars(module)
+    return [
+        attributes,
+        *(each for name, each in attributes.items() if "hook" in name and isinstance(each, dict)),
+    ]

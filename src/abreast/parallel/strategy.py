@@ -20,7 +20,7 @@ from abreast.parallel.blocks import checkpoint_activations
 from abreast.parallel.gradient_hooks import hooks_held_back
 from abreast.parallel.layout import Layout
 from abreast.parallel.mesh import Mesh
-from abreast.parallel.module_changes import undone_by
+from abreast.parallel.parameters import undone_by
 from abreast.parallel.weight_table import WeightTable
 
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]

@@ -1,8 +1,6 @@
 """Plans for a model that the ranks of a running job hold already, such as a Trainer's."""
 
-import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +18,7 @@ from abreast.fast_paths.cuda_graphs import CudaGraphs
 from abreast.fast_paths.random_model import with_random_matrices
 from abreast.options import Settings
 from abreast.parallel.layout import Layout
+from abreast.parallel.randomness import host_generators_kept
 from abreast.planner.hardware import job_hardware
 from abreast.planner.inference import inference_layout
 from abreast.planner.loads import LengthSample
@@ -52,7 +51,7 @@ def plan_for_model(
         if saves and settings.output_dir:
             hardware = replace(hardware, disk_bytes=free_disk_bytes(settings.output_dir))
         try:
-            with _generators_kept(ranks.device), torch.enable_grad():
+            with host_generators_kept(), seeded(ranks.device, 0), torch.enable_grad():
                 workload = _workload(model, objective, examples, settings, optimizer, most_tokens)
                 outcome = make_plan(
                     workload.settings, workload, hardware, batch_size, steps, saves_midway=saves
@@ -111,14 +110,3 @@ def _meta_copy(model: nn.Module) -> nn.Module:
         if isinstance(part, PreTrainedModel) and part.config._attn_implementation not in ("eager", "sdpa"):
             part.set_attn_implementation("sdpa")
     return copied
-
-
-@contextmanager
-def _generators_kept(device: torch.device) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with seeded(device, 0):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

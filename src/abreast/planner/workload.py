@@ -27,8 +27,7 @@ from abreast.options import Precision, Settings
 from abreast.parallel.blocks import separable_blocks
 from abreast.parallel.context import RowShare
 from abreast.parallel.layout import Layout
-from abreast.planner.dry_run import Timeline, rough_timeline, trace, unpacked_shape
-from abreast.planner.fake_tensors import AllocationRecorder
+from abreast.planner.dry_run import AllocationRecorder, Timeline, rough_timeline, trace, unpacked_shape
 from abreast.planner.loads import LengthSample
 from abreast.tasks.examples import Example
 from abreast.tasks.objective import Objective

@@ -12,8 +12,8 @@ from abreast.run.reporters import Reporters
 from abreast.run.resume import newest_on_any_node
 from abreast.run.room import count_ranks
 from abreast.training.job import Attempt
-from abreast.training.worker import train_on_this_rank
 from abreast.training.run_folder import RunFolder
+from abreast.training.worker import train_on_this_rank
 
 
 def supervise(attempt: Attempt, settings: Settings, nodes: Nodes, reporters: Reporters) -> dict[str, Any]:

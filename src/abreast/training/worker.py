@@ -160,7 +160,9 @@ class TrainingRun:
         test_metrics = self._predict() if "test" in self.examples else {}
         start = self.attempt.start
         self.events.report("ranks", ranks=self.meter.by_rank())
-        summary = self.meter.summary(self.job.plan, self.job.schedule.batch_size, start and start.step)
+        summary = self.meter.summary(
+            self.job.plan, self.job.schedule.batch_size, start.step if start else None
+        )
         summary |= self.steps.summary() | self.evaluator.summary | prefixed("test", test_metrics)
         if self.ranks.rank == 0:
             self.folder.finish(summary)

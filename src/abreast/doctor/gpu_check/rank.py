@@ -18,8 +18,8 @@ from abreast.planner.hardware import find_hardware
 from abreast.run.identity import run_record
 from abreast.run.prepare import prepare_job
 from abreast.training.job import Attempt
-from abreast.training.worker import TrainingRun
 from abreast.training.run_folder import RunFolder
+from abreast.training.worker import TrainingRun
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class HubUploads:
         self._cleanup.close()
 
     def model_saved(self, step: int, folder: Path, *, is_kept: bool = False) -> None:
-        """Queue a model in the place of any that waits. Unless it `is_kept`, `folder` is deleted afterwards."""
+        """Queue a model in the place of any that waits. Unless `is_kept`, its folder is then deleted."""
         self._drop(lambda save: save.kind == "model")
         self._add(
             self._linked("model", step, folder) if is_kept else _Save("model", step, folder, is_ours=True)
