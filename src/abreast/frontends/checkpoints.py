@@ -19,6 +19,7 @@ from abreast.engine.engine import Engine
 from abreast.errors import UsageError
 from abreast.fingerprint.comparison import Fingerprint
 from abreast.frontends.destinations import checkpoints_in_the_way
+from abreast.frontends.outputs import write_state
 from abreast.frontends.resuming import (
     batch_per_device,
     foreign_checkpoints,
@@ -132,9 +133,7 @@ class TrainerCheckpoints(Checkpointing):
         if self.ranks.rank == 0:
             is_last = trainer.control.should_training_stop
             shown = state.log_history if is_last else state.log_history[-_ENTRIES_BESIDE_A_MODEL:]
-            content = dataclasses.asdict(dataclasses.replace(state, log_history=shown))
-            text = json.dumps(content, indent=2, sort_keys=True, default=to_json) + "\n"
-            Ledger(folder, "request").write("trainer_state.json", text, replacing=True)
+            write_state(dataclasses.replace(state, log_history=shown), folder)
             self.on_model_saved(step, folder)
 
     def on_saved(self, manifest: Manifest, deleted: list[int]) -> None:

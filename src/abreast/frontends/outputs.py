@@ -1,11 +1,14 @@
 """What a Trainer writes: the model, its card, and their copies on the hub."""
 
+import dataclasses
+import json
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import huggingface_hub
 
+from abreast.checkpoints.history import to_json
 from abreast.checkpoints.locks import locked_folder
 from abreast.errors import UsageError
 from abreast.files import staged_in
@@ -26,6 +29,11 @@ else:
 
 _NOT_UPLOADED = ["checkpoint-*", "checkpoints/*", ".*", "_*", "report.html"]
 _NOT_UPLOADED += ["summary.json", "failure.json", "logs/rank-*.log"]  # their warnings may name local files
+
+
+def write_state(state: Any, folder: Path) -> None:
+    text = json.dumps(dataclasses.asdict(state), indent=2, sort_keys=True, default=to_json) + "\n"
+    Ledger(folder, "request").write("trainer_state.json", text, replacing=True)
 
 
 class TrainerOutputs(_Base):
@@ -61,6 +69,14 @@ class TrainerOutputs(_Base):
             write_module(self.model, self.model.state_dict() if state_dict is None else state_dict, stage)
             if processor is not None:
                 processor.save_pretrained(stage)
+
+    def save_metrics(self, split: str, metrics: dict[str, Any], combined: bool = True) -> None:
+        """As in transformers, but NumPy's values are taken too."""
+        super().save_metrics(split, json.loads(json.dumps(metrics, default=to_json)), combined)
+
+    def save_state(self, output_dir: str | Path | None = None) -> None:
+        if self.is_world_process_zero():
+            write_state(self.state, Path(output_dir or self.args.output_dir))
 
     def create_model_card(self, *facts: Any, **named: Any) -> None:
         """Write `README.md` as transformers does, unless the user has written or edited that file."""
