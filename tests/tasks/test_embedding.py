@@ -42,7 +42,9 @@ def embedder(tmp_path, monkeypatch):
             Examples(job.stores[split], 0),
         )
         vectors = list(task.represent(model, task.collate(list(examples))))
-        engine = SimpleNamespace(predict=lambda *_: vectors, batch_size=99)
+        engine = SimpleNamespace(
+            predict=lambda *_: vectors, state=SimpleNamespace(mathematics={"batch_size": 99})
+        )
         evaluation = task.evaluate(engine, examples, predict=True)
         return SimpleNamespace(task=task, vectors=vectors, notices=job.notices, **evaluation._asdict())
 

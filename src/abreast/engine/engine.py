@@ -20,7 +20,7 @@ from abreast.checkpoints.locks import process_owner
 from abreast.closed_output import discard_closed_output
 from abreast.cluster.devices import limited_memory
 from abreast.cluster.heartbeat import note_first_step, note_progress
-from abreast.cluster.ranks import Ranks, join_ranks
+from abreast.cluster.ranks import join_ranks
 from abreast.cluster.signals import defer_stops, stop_signal
 from abreast.cluster.timeouts import set_ddp_timeout
 from abreast.engine.checkpointer import Checkpointer
@@ -154,16 +154,6 @@ class Engine:
     def rank(self) -> int:
         """This process's number, from 0."""
         return self._ranks.rank
-
-    @property
-    def ranks(self) -> Ranks:
-        """This process's place among the others, and its collectives."""
-        return self.runner.ranks
-
-    @property
-    def batch_size(self) -> int:
-        """The examples of a step, over all devices."""
-        return self.state.mathematics["batch_size"]
 
     @property
     def devices(self) -> int:

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
-from abreast.cluster.ranks import Ranks
 from abreast.errors import UsageError
 from abreast.fast_paths.base import FastPathOptions
 from abreast.options import Settings
@@ -34,10 +33,11 @@ class Evaluation(NamedTuple):
 class Evaluator(Protocol):
     """What a task needs of the `Engine`, to run a model over a split on all ranks."""
 
-    @property
-    def ranks(self) -> Ranks: ...
-    @property
-    def batch_size(self) -> int: ...
+    runner: Any
+    """For its `ranks`."""
+    state: Any
+    """For the batch size, in its `mathematics`."""
+
     def evaluate(self, examples: Sequence[Any], *, loss: Any = None) -> float: ...
     def predict(
         self, examples: Sequence[Any], function: Any, *, collate: Any = None, length: Any = None

@@ -187,7 +187,7 @@ class Embedding(TextTask):
         if not pairs:
             return Evaluation({}, predictions)
         vectors = [each for each in vectors if len(each) > 1]
-        groups = _groups(len(pairs), engine.batch_size)
+        groups = _groups(len(pairs), engine.state.mathematics["batch_size"])
         losses = [self.differentiate(vectors[some], pairs[some])[0] for some in groups]
         ranks = _ranks_of_positives(pairs, vectors)
         metrics = {

@@ -136,7 +136,7 @@ class DPO(CausalLM, DPOObjective):
         self, engine: Evaluator, examples: Examples, needed: Sequence[int], file: Path
     ) -> Examples:
         """Compute the reference's log-probabilities once, so that no second model stays in memory."""
-        ranks, known = engine.ranks, None
+        ranks, known = engine.runner.ranks, None
         if ranks.rank == 0:
             known = np.load(file) if file.exists() else np.full((len(examples), 2), np.nan, np.float32)
         reference: Any = ranks.gather(known)[0]

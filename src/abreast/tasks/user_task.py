@@ -12,6 +12,7 @@ import transformers
 from abreast.errors import UsageError, did_you_mean
 from abreast.fingerprint.values import describe_code
 from abreast.tasks.base import Task
+from abreast.tasks.objective import Objective
 
 
 def load_task(name: str) -> type[Task]:
@@ -53,7 +54,7 @@ def checked_task(task: Any) -> type[Task]:
     return task
 
 
-def is_built_in(task: Task) -> bool:
+def is_built_in(task: Objective) -> bool:
     return type(task).__module__.startswith("abreast.tasks.")
 
 
