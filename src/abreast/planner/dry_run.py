@@ -105,7 +105,10 @@ def trace(setup: Setup, paths: FastPaths, example: Example) -> Timeline:
         backward_under_modes(loss)
 
     events, rows = list(recorder.events), marked.rows[-1]
-    classes, targets = max(task.vocabulary.size, 1), task.size(example).targets
+    classes, targets = (
+        max(setup.text_task.vocabulary.size, 1) if ChunkedLoss in paths else 1,
+        task.size(example).targets,
+    )
     fixed, logits, growth = np.zeros(len(events)), np.zeros(len(events)), np.zeros((*LOAD_SHAPE, len(events)))
     for index, (size, (in_head, shape)) in enumerate(events):
         if in_head and size % rows == 0 and abs(size) >= classes * rows * targets:

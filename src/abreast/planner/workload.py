@@ -30,6 +30,7 @@ from abreast.planner.fake_tensors import AllocationRecorder
 from abreast.planner.loads import LengthSample
 from abreast.tasks.base import Task
 from abreast.tasks.examples import Example
+from abreast.tasks.text_objective import TextObjective
 from abreast.tasks.user_task import is_built_in
 
 _8BIT_BYTES = 1 + 4 / 256
@@ -236,7 +237,9 @@ def _timeline_key(kind: DeviceKind, precision: Precision, layout: Layout) -> tup
     return kind.is_gpu, kind.has_bf16, precision, *saving
 
 
-def setup_for(model: Any, task: Task, kind: DeviceKind, precision: Precision, layout: Layout) -> Setup:
+def setup_for(
+    model: Any, task: Task | TextObjective, kind: DeviceKind, precision: Precision, layout: Layout
+) -> Setup:
     """Describe a run to the fast paths, and show the task its model. The planner and the workers both do."""
     runs_user_code = bool(task.compute_loss) or not (is_stock(model) and is_built_in(task))
     setup = Setup(model, kind, precision, layout, task, runs_user_code)

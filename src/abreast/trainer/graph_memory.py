@@ -1,6 +1,7 @@
 """Decides whether a Trainer's GPUs have the memory for a pool of CUDA graphs."""
 
 import copy
+from typing import Any
 
 import torch
 
@@ -31,7 +32,8 @@ def has_room_for_graphs(setup: Setup, examples: list[Example], ranks: Ranks, lim
 
 def _pass_bytes(setup: Setup, examples: list[Example]) -> int:
     """Return the peak of a full micro-batch of the longest example, from a dry run."""
-    task, layout = copy.copy(setup.task), setup.layout
+    task: Any = copy.copy(setup.task)
+    layout = setup.layout
     widths = [sum(task.size(example)[:2]) for example in examples]
     width = max(widths)
     model = with_random_matrices(setup.model, torch.device("meta"), None)
