@@ -66,24 +66,23 @@ def train(
 
     Raises `UsageError` if the request is refused, and a worker's own exception or `JobError` if it fails.
     """
-    from abreast.options import require_training_inputs
+    from abreast.options import require_training_inputs, resolve_quietly
     from abreast.stages import without_training
 
     model = options["model"] if hasattr(options.get("model"), "parameters") else None
     if model is not None:
         options["model"] = getattr(model, "name_or_path", None) or type(model).__name__
     task = _take_task_class(options)
-    if layers := without_training(_layers(args, options)):
+    layers = _layers(args, options)
+    if remaining := without_training(layers):
         objects = {"tokenizer": tokenizer, "compute_loss": compute_loss, "compute_metrics": compute_metrics}
-        return _infer(layers, None, model, task=task, **objects).figures
-    settings, notices = _resolved(args, options)
-    require_training_inputs(settings)
+        return _infer(remaining, None, model, task=task, **objects).figures
+    require_training_inputs(resolve_quietly(*layers))
 
     from abreast.run.train import train_objects
 
     return train_objects(
-        settings,
-        notices,
+        layers,
         model,
         tokenizer=tokenizer,
         compute_loss=compute_loss,
@@ -130,9 +129,8 @@ def export(source: str | os.PathLike[str], output_dir: str | os.PathLike[str], *
     from abreast.run.export import export_model
 
     task = _take_task_class(options)
-    folder, notices = export_model(source, {"output_dir": output_dir, **options}, task)
-    Terminal().notices(notices)
-    return folder
+    with Terminal().showing_notices():
+        return export_model(source, {"output_dir": output_dir, **options}, task)
 
 
 def launch(fn: Callable[..., _T], /, *args: Any, **options: Any) -> list[_T]:
@@ -157,15 +155,15 @@ def plan(args: Any = None, *, hardware: str | None = None, **options: Any) -> di
 
     Takes the options of `train`. `hardware` is an instance type or a name like `2xT4`; None is this machine.
     """
-    from abreast.options import require_model
+    from abreast.options import require_model, resolve_quietly
 
     task = _take_task_class(options)
-    settings, notices = _resolved(args, options)
-    require_model(settings)
+    layers = _layers(args, options)
+    require_model(resolve_quietly(*layers))
 
     from abreast.run import plan_run
 
-    return plan_run(settings, notices, hardware, show=False, task=task)
+    return plan_run(layers, hardware, show=False, task=task)
 
 
 def __getattr__(name: str) -> Any:
@@ -203,9 +201,3 @@ def _layers(args: Any, options: dict[str, Any]) -> list[Any]:
 
     base = read_config(args) if isinstance(args, str | os.PathLike) else args
     return [{} if base is None else base, options]
-
-
-def _resolved(args: Any, options: dict[str, Any]) -> tuple[Any, list[str]]:
-    from abreast.options import resolve
-
-    return resolve(*_layers(args, options))

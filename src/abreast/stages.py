@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from abreast.options import resolve
+from abreast.options import resolve_quietly
 from abreast.options.parsing import plain, read_boolean
 from abreast.options.resolution import option_name
 
@@ -22,7 +22,7 @@ def without_training(layers: Sequence[Any]) -> list[Any] | None:
             trains = getattr(layer, "do_train", None) or trains
             remaining.append(layer)
     if trains is None:
-        settings, _ = resolve(*remaining)
+        settings = resolve_quietly(*remaining)
         asked = [name for name in ("do_eval", "do_predict") if name in settings.model_fields_set]
         has_data = settings.train_file is not None or settings.dataset_name is not None
         trains = has_data or not any(getattr(settings, name) for name in asked)

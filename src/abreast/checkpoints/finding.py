@@ -9,14 +9,13 @@ from abreast.checkpoints.manifest import DamagedCheckpointError, Manifest
 from abreast.checkpoints.migrations import upgrade_state
 from abreast.checkpoints.store import CheckpointStore
 from abreast.errors import UsageError
+from abreast.notices import logger
 
 FrontEnd = Literal["`abreast train`", "abreast's Trainer", "an Engine's loop"]
 """What wrote a checkpoint, as messages name it. None can resume another's."""
 TRAIN: FrontEnd = "`abreast train`"
 TRAINER: FrontEnd = "abreast's Trainer"
 ENGINE: FrontEnd = "an Engine's loop"
-
-Notify = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -66,29 +65,29 @@ class Checkpoint:
         self.store.fetch(self.step)
         return replace(self, is_verified=True)
 
-    def is_sound(self, notify: Notify) -> bool:
-        """Check the tensors, and give a notice if they are damaged."""
+    def is_sound(self) -> bool:
+        """Check the tensors, and warn if they are damaged."""
         try:
             self.verified()
         except DamagedCheckpointError as damage:
-            notify(_passed_over(self.where, damage))
+            _warn_passed_over(self.where, damage)
             return False
         return True
 
 
-def list_checkpoints(store: CheckpointStore, front_end: FrontEnd, notify: Notify) -> Iterator[Checkpoint]:
+def list_checkpoints(store: CheckpointStore, front_end: FrontEnd) -> Iterator[Checkpoint]:
     """Yield the checkpoints whose manifests can be read, the highest step first. No tensor is checked."""
     for step in store.steps():
         try:
             yield Checkpoint.read(store, step, front_end)
         except DamagedCheckpointError as damage:
             store.require_abreast_checkpoint(step)
-            notify(_passed_over(store.where(step), damage))
+            _warn_passed_over(store.where(step), damage)
 
 
-def newest_checkpoint(store: CheckpointStore, front_end: FrontEnd, notify: Notify) -> Checkpoint | None:
+def newest_checkpoint(store: CheckpointStore, front_end: FrontEnd) -> Checkpoint | None:
     """Return the sound checkpoint with the highest step that this node can see."""
-    sound = (each for each in list_checkpoints(store, front_end, notify) if each.is_sound(notify))
+    sound = (each for each in list_checkpoints(store, front_end) if each.is_sound())
     newest = next(sound, None)
     return newest and replace(newest, is_verified=True)
 
@@ -104,5 +103,5 @@ def newest_of_nodes(
     return own if own and own.manifest.is_copy_of(newest) else Checkpoint(store, newest)
 
 
-def _passed_over(where: str, damage: DamagedCheckpointError) -> str:
-    return f"The checkpoint {where} is damaged, and is passed over: {damage}."
+def _warn_passed_over(where: str, damage: DamagedCheckpointError) -> None:
+    logger.warning(f"The checkpoint {where} is damaged, and is passed over: {damage}.")

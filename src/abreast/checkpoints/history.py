@@ -10,6 +10,7 @@ from typing import Any
 
 from abreast.checkpoints.migrations import inline_history
 from abreast.checkpoints.store import CheckpointStore
+from abreast.notices import logger
 
 Entry = dict[str, Any]
 """One object of `metrics.jsonl`, or of a Trainer's `log_history`."""
@@ -65,8 +66,8 @@ class HistoryParts:
         return list(parts)
 
 
-def read_history(store: CheckpointStore, step: int, metrics: Path) -> tuple[list[Entry], list[str]]:
-    """Return the history of a checkpoint, and notices.
+def read_history(store: CheckpointStore, step: int, metrics: Path) -> list[Entry]:
+    """Return the history of a checkpoint.
 
     Checkpoints share their parts, so a damaged one must not cost a run all of them. It is made again from
     the file `metrics` if that has the same entries, and otherwise left out.
@@ -74,7 +75,6 @@ def read_history(store: CheckpointStore, step: int, metrics: Path) -> tuple[list
     manifest = store.manifest(step)
     entries = inline_history(manifest.state)
     logged: list[Entry] | None = None
-    notices = []
     for name, part in sorted(manifest.history.items(), key=lambda item: item[1]["start"]):
         content = store.read_history_part(step, name)
         if hashlib.sha256(content).hexdigest() != part["sha256"]:
@@ -83,11 +83,11 @@ def read_history(store: CheckpointStore, step: int, metrics: Path) -> tuple[list
         if hashlib.sha256(content).hexdigest() == part["sha256"]:
             entries += json.loads(content)
         else:
-            notices.append(
+            logger.warning(
                 f"{name} of {store.where(step)} is missing or damaged, so {metrics.name} lacks "
                 f"{part['end'] - part['start']:,} earlier lines. The weights are not affected."
             )
-    return entries, notices
+    return entries
 
 
 def _read_lines(metrics: Path) -> list[Entry]:

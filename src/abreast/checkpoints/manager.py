@@ -17,6 +17,7 @@ from abreast.checkpoints.manifest import DamagedCheckpointError, Manifest, descr
 from abreast.checkpoints.store import CheckpointStore
 from abreast.cluster.ranks import Ranks, new_cpu_group
 from abreast.files import explained_writes
+from abreast.notices import logger
 
 
 class TrainingState(Protocol):
@@ -108,11 +109,11 @@ class CheckpointManager:
             self._write(manifest, tensors, parts, best)
         self.saved_step = step
 
-    def restore(self, checkpoint: Checkpoint, metrics: Path | None = None) -> tuple[list[Entry], list[str]]:
+    def restore(self, checkpoint: Checkpoint, metrics: Path | None = None) -> list[Entry]:
         """Load the training state from `checkpoint`, which may be in another store.
 
-        Given the run's `metrics.jsonl`, from which damaged history can be rebuilt, it returns the history and
-        notices about it, on every rank.
+        Given the run's `metrics.jsonl`, from which damaged history can be rebuilt, it returns the history on
+        every rank.
         """
         section = checkpoint.state["engine"]
         if checkpoint.front_end != TRAIN:  # `train` has compared its whole record before the workers start
@@ -120,20 +121,21 @@ class CheckpointManager:
         self._state.restore(self._fetch(checkpoint.store, checkpoint.step, checkpoint), section)
         self._restored = checkpoint
         self.saved_step = checkpoint.step if checkpoint.store == self.store else None
-        found: tuple[list[Entry], list[str]] = [], []
+        found: list[Entry] = []
         if metrics and self._ranks.rank == 0:
             found = read_history(checkpoint.store, checkpoint.step, metrics)
         return self._ranks.gather(found)[0]
 
-    def load_best(self, step: int) -> str | None:
-        """Load only the weights of this run's checkpoint at `step`. Returns a notice if it is damaged."""
+    def load_best(self, step: int) -> bool:
+        """Load only the weights of this run's checkpoint at `step`. Returns False if it is damaged."""
         restored = self._restored
         store = restored.store if restored and step <= restored.step else self.store
         try:
             self._state.load_weights(self._fetch(store, step))
         except DamagedCheckpointError as damage:
-            return f"{damage} It was the best, so the model keeps its last weights."
-        return None
+            logger.warning(f"{damage} It was the best, so the model keeps its last weights.")
+            return False
+        return True
 
     def check(self) -> None:
         """Raise if a save in the background has failed. A rank may call this and `wait` alone."""

@@ -9,6 +9,7 @@ import click
 
 from abreast.closed_output import discard_closed_output
 from abreast.errors import AbreastError, did_you_mean, printable
+from abreast.notices import logger
 from abreast.redaction import redact
 from abreast.version import VERSION
 
@@ -51,8 +52,13 @@ def abreast() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
-    with discard_closed_output():
-        return _run(arguments)
+    # A library may give the root logger a handler, which must not take over the command's output.
+    propagates, logger.propagate = logger.propagate, False
+    try:
+        with discard_closed_output():
+            return _run(arguments)
+    finally:
+        logger.propagate = propagates
 
 
 def _run(arguments: Sequence[str] | None) -> int:

@@ -8,7 +8,8 @@ import click
 
 from abreast.cli.flags import single_flag
 from abreast.errors import UsageError, printable
-from abreast.options import resolve
+from abreast.notices import shown_by
+from abreast.options import resolve_quietly
 
 if TYPE_CHECKING:
     from abreast.doctor.checks import DoctorReport
@@ -43,7 +44,7 @@ def doctor(as_json: bool, gpu: bool, time_limit: float | None, **flags: str | No
     Start it as you would start train, on every node or under the scheduler. Exits 1 if it finds a fault.
     """
     given = {name: value for name, value in flags.items() if value is not None}
-    settings, _ = resolve(given)
+    settings = resolve_quietly(given)
     if gpu:
         if others := [f"--{name}" for name in given if name != "devices"]:
             raise UsageError(f"--gpu checks the GPUs of this machine alone. Leave out {', '.join(others)}.")
@@ -56,7 +57,8 @@ def doctor(as_json: bool, gpu: bool, time_limit: float | None, **flags: str | No
     def show(report: "DoctorReport") -> None:
         click.echo(json.dumps(report.as_json(), indent=2) if as_json else _as_text(report))
 
-    report = run_checks(settings, lambda line: click.echo(printable(line), err=as_json), show)
+    with shown_by(lambda line: click.echo(line, err=as_json)):
+        report = run_checks(settings, show)
     return 0 if report.ok else 1
 
 

@@ -5,6 +5,7 @@ import click
 from abreast.cli.flags import single_flag
 from abreast.errors import printable
 from abreast.importing import lasting_objects
+from abreast.notices import shown_by
 
 _OPTIONS = (
     *("output_dir", "merge_lora", "save_dtype", "overwrite_output_dir", "task", "tokenizer_name"),
@@ -32,8 +33,6 @@ def export(source: str, **flags: str | None) -> None:
     with lasting_objects():
         from abreast.run.export import export_model  # Loads torch, which help need not wait for.
 
-    folder, notices = export_model(
-        source, {name: value for name, value in flags.items() if value is not None}
-    )
-    for line in [*notices, f"The model is in {folder}"]:
-        click.echo(printable(line))
+    with shown_by(click.echo):
+        folder = export_model(source, {name: value for name, value in flags.items() if value is not None})
+    click.echo(printable(f"The model is in {folder}"))

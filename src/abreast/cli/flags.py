@@ -17,7 +17,7 @@ _SPELLINGS = "abreast.spellings"
 
 
 class SettingsCommand(click.Command):
-    """Takes `[CONFIG] [--option VALUE ...]`, and calls its function with `settings` and `notices`."""
+    """Takes `[CONFIG] [--option VALUE ...]`, and calls its function with `layers` for `resolve`."""
 
     def __init__(self, *args: Any, own_heading: str = "Other", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -41,12 +41,8 @@ class SettingsCommand(click.Command):
         for name, spelled in ctx.meta[_SPELLINGS].items():
             is_list = RULES[name].takes_several() and len(values[name]) > 1
             flags[spelled] = list(values[name]) if is_list else values[name][-1]
-        ctx.params |= self._arguments([read_config(config) if config else {}, flags])
+        ctx.params["layers"] = [read_config(config) if config else {}, flags]
         return super().invoke(ctx)
-
-    def _arguments(self, layers: list[Any]) -> dict[str, Any]:
-        settings, notices = resolve(*layers)
-        return {"settings": settings, "notices": notices}
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return ["[CONFIG]", "[--option VALUE ...]"]
@@ -60,13 +56,6 @@ class SettingsCommand(click.Command):
         for heading, names in sections.items():
             with formatter.section(heading):
                 formatter.write_dl([record for name in names if (record := records[name])], col_max=36)
-
-
-class LayersCommand(SettingsCommand):
-    """Calls its function with `layers`: the options of CONFIG and of the flags, for it to `resolve`."""
-
-    def _arguments(self, layers: list[Any]) -> dict[str, Any]:
-        return {"layers": layers}
 
 
 def setting_flag(name: str) -> click.Option:

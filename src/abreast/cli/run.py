@@ -7,6 +7,7 @@ import click
 
 from abreast.cli.flags import setting_flag
 from abreast.errors import UsageError, did_you_mean
+from abreast.notices import logger
 from abreast.options.resolution import option_name
 from abreast.options.settings import LaunchOptions
 from abreast.scripts.main_module import UserScript
@@ -56,9 +57,7 @@ class _RunCommand(click.Command):
 
 def _translated(name: str, value: str) -> dict[str, str]:
     if name in _NEEDLESS:
-        from abreast.scripts.supervise import tell
-
-        tell(f"{name} is not needed: the nodes meet at master_addr.")
+        logger.warning(f"{name} is not needed: the nodes meet at master_addr.")
         return {}
     if name == "rdzv_endpoint":
         host, colon, port = value.rpartition(":")

@@ -13,7 +13,7 @@ import click
 
 from abreast.cli.flags import SettingsCommand
 from abreast.errors import UsageError
-from abreast.options import Settings, read_config
+from abreast.options import read_config, resolve_quietly
 from abreast.options.parsing import read_boolean
 from abreast.options.resolution import option_name
 
@@ -100,12 +100,14 @@ _region = click.option("--region", metavar="NAME", help="By default, that of you
 @click.option("--force", is_flag=True, help="Submit even where a check expects the job to fail.")
 @click.option("--no_wait", is_flag=True, help="Do not follow the job.")
 @click.option("--dry_run", is_flag=True, help="Check, and print the request, with no call to AWS.")
-def submit(settings: Settings, notices: list[str], dry_run: bool, no_wait: bool, **flags: Any) -> None:
+def submit(layers: list[Any], dry_run: bool, no_wait: bool, **flags: Any) -> None:
     """Check a job, submit it and follow it to its end.
 
     Takes the options of train, or --entry_point and your script's arguments. Local data is uploaded, and
     s3:// data is read where it is. Ctrl-C leaves the job running.
     """
+    resolve_quietly(*layers)  # so that a bad option is refused first
+
     from abreast.sagemaker.account import Account
     from abreast.sagemaker.job_options import read_job_options
 
@@ -116,7 +118,7 @@ def submit(settings: Settings, notices: list[str], dry_run: bool, no_wait: bool,
     account = Account(region=region, bucket=bucket, offline=dry_run)
 
     with contextlib.redirect_stdout(sys.stderr if dry_run else sys.stdout):
-        program = _program(settings, notices, entry_point, source_dir)
+        program = _program(layers, entry_point, source_dir)
 
         from abreast.sagemaker.submission import prepare
 
@@ -151,15 +153,13 @@ def _pairs(flag: str, words: list[str]) -> dict[str, str]:
     return dict(word.split("=", 1) for word in words)
 
 
-def _program(
-    settings: Settings, notices: list[str], entry_point: str | None, source_dir: str | None
-) -> "JobProgram":
+def _program(layers: list[Any], entry_point: str | None, source_dir: str | None) -> "JobProgram":
     if entry_point is None:
         if source_dir is not None:
             raise UsageError("--source_dir needs --entry_point, the script in it to run.")
         from abreast.sagemaker.train_program import TrainProgram
 
-        return TrainProgram(settings, notices)
+        return TrainProgram(layers)
     from abreast.sagemaker.script_program import ScriptProgram
 
     words = click.get_current_context().meta[_SCRIPT_WORDS]

@@ -5,13 +5,13 @@ from typing import Any
 
 import click
 
-from abreast.cli.flags import LayersCommand
+from abreast.cli.flags import SettingsCommand
 from abreast.importing import lasting_objects
-from abreast.options import require_training_inputs, resolve
+from abreast.options import require_training_inputs, resolve_quietly
 from abreast.stages import without_training
 
 
-@click.command(cls=LayersCommand)
+@click.command(cls=SettingsCommand)
 def train(layers: list[dict[str, Any]]) -> None:
     """Train a model on every device.
 
@@ -25,7 +25,7 @@ def train(layers: list[dict[str, Any]]) -> None:
 
         run_inference(remaining, None)
         return
-    settings, notices = resolve(*layers)
+    settings = resolve_quietly(*layers)
     require_training_inputs(settings)
 
     with ExitStack() as stack:
@@ -36,4 +36,4 @@ def train(layers: list[dict[str, Any]]) -> None:
             stack.enter_context(standing_by(settings, ["abreast.training.worker", *adapters]))
             from abreast.run import run_training
 
-        run_training(settings, notices)
+        run_training(layers)

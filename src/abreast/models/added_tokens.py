@@ -12,6 +12,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from abreast.notices import logger
+
 _TABLE, _ROWS, _IDS = (f"parametrizations.weight.{name}" for name in ("original", "0.rows", "0.ids"))
 _UNTRAINED_DISTANCE = 0.01
 """As a share of a typical row's norm."""
@@ -55,22 +57,22 @@ def _frozen_tables(model: Any) -> list[nn.Parameter]:
     return list(dict.fromkeys(layer.weight for layer in plain if not layer.weight.requires_grad))
 
 
-def choose_token_rows(model: Any, tokens: AddedTokens) -> tuple[list[int], list[str]]:
-    """Return the ids whose rows are to train, and notices for the user. The model must have its weights."""
+def choose_token_rows(model: Any, tokens: AddedTokens) -> list[int]:
+    """Return the ids whose rows are to train. The model must have its weights."""
     if not (tokens.new or tokens.used) or not _frozen_tables(model):
-        return [], []
+        return []
     untrained = _untrained_rows(model.get_input_embeddings(), list(tokens.used))
-    ids, notices = sorted({*tokens.new, *untrained}), []
+    ids = sorted({*tokens.new, *untrained})
     if ids:
-        notices.append(f"Added tokens whose embeddings train beside the adapter: {len(ids):,}.")
+        logger.warning(f"Added tokens whose embeddings train beside the adapter: {len(ids):,}.")
     if frozen := [tokens.used[token] for token in tokens.doubtful if token not in untrained]:
         layers = vocabulary_layers(model)
         names = [name.rpartition(".")[2] for name, layer in model.named_modules() if layer in layers]
-        notices.append(
+        logger.warning(
             f"The data has added tokens, such as {', '.join(frozen[:3])}, whose embeddings stay frozen under "
             f"LoRA. If the model was not trained with them, give --lora_modules_to_save {','.join(names)}."
         )
-    return ids, notices
+    return ids
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ from abreast.models.model_object import ModelObject
 from abreast.models.multimodal import WHOLE_MODEL_CLASS, tower_modules
 from abreast.models.origin import Origin
 from abreast.models.source import hub_arguments
+from abreast.notices import logger
 from abreast.options import Precision, Settings, StrategyName
 
 
@@ -73,8 +74,8 @@ def loading_device(strategy: StrategyName, device: torch.device) -> torch.device
     return torch.device("cpu") if strategy == "fsdp" else device
 
 
-def build_model(model_spec: ModelSpec, precision: Precision, device: torch.device) -> tuple[Any, list[str]]:
-    """Return the model, with any new weights drawn from the seed, and notices for the user."""
+def build_model(model_spec: ModelSpec, precision: Precision, device: torch.device) -> Any:
+    """Return the model, with any new weights drawn from the seed."""
     settings = model_spec.settings
     torch.manual_seed(settings.seed)
     dtype = model_spec.weight_dtype(precision)
@@ -83,21 +84,25 @@ def build_model(model_spec: ModelSpec, precision: Precision, device: torch.devic
         model, drawn = from_config(model_spec, dtype), []
     else:
         model, drawn = load_pretrained(model_spec, dtype, device if settings.load_in_4bit else None)
-    notices = _random_weights_notices(drawn) + cover_vocabulary(model, model_spec)
+    if layers := sorted({name.rpartition(".")[0] for name in drawn}):
+        more = f" and {len(layers) - 4} more" if len(layers) > 4 else ""
+        logger.warning(f"These layers start from random weights: {', '.join(layers[:4])}{more}.")
+    cover_vocabulary(model, model_spec)
+    if model_spec.grows:
+        logger.warning(f"The embeddings grew to {model_spec.vocabulary:,} rows to cover the tokenizer.")
     if _lacks_flash_attention(settings):
-        notices.append(
+        logger.warning(
             "attn_implementation: flash_attention_2 needs a GPU and the package flash-attn, so the model's "
             "default kernel is used."
         )
     random_weights = {weight for name, weight in model.named_parameters() if name in drawn}
     model = _choose_what_trains(model, model_spec)
     if settings.lora_r:
-        ids, token_notices = choose_token_rows(model, model_spec.added_tokens)
+        ids = choose_token_rows(model, model_spec.added_tokens)
         train_token_rows(model, ids)
-        notices += token_notices
         named = model.named_parameters(remove_duplicate=False)
         model.additions = Additions(ids, [name for name, weight in named if weight in random_weights])
-    return model, notices
+    return model
 
 
 def build_meta_model(model_spec: ModelSpec, precision: Precision, additions: Additions | None = None) -> Any:
@@ -127,12 +132,6 @@ def _choose_what_trains(model: Any, model_spec: ModelSpec) -> Any:
         for name in towers:  # they would get no gradient, and so need no room for one
             model.get_submodule(name).requires_grad_(False)
     return model
-
-
-def _random_weights_notices(names: list[str]) -> list[str]:
-    layers = sorted({name.rpartition(".")[0] for name in names})
-    more = f" and {len(layers) - 4} more" if len(layers) > 4 else ""
-    return [f"These layers start from random weights: {', '.join(layers[:4])}{more}."] if layers else []
 
 
 def _lacks_flash_attention(settings: Settings) -> bool:
@@ -206,9 +205,7 @@ def _freeze_router_biases(model: Any) -> None:
             model.get_parameter(name).requires_grad_(False)
 
 
-def cover_vocabulary(model: Any, model_spec: ModelSpec) -> list[str]:
-    """Grow the embeddings if the tokenizer has more tokens than they have rows. Return notices."""
-    if not model_spec.grows:
-        return []
-    model.resize_token_embeddings(model_spec.vocabulary, mean_resizing=model.device.type != "meta")
-    return [f"The embeddings grew to {model_spec.vocabulary:,} rows to cover the tokenizer."]
+def cover_vocabulary(model: Any, model_spec: ModelSpec) -> None:
+    """Grow the embeddings if the tokenizer has more tokens than they have rows."""
+    if model_spec.grows:
+        model.resize_token_embeddings(model_spec.vocabulary, mean_resizing=model.device.type != "meta")

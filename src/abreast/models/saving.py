@@ -20,6 +20,7 @@ from abreast.models.multimodal import WHOLE_MODEL_CLASS, with_text_model_keys
 from abreast.models.source import ADAPTER_CONFIG
 from abreast.models.stored_files import write_stored_files
 from abreast.models.stored_tensors import StoredTensors, Weights
+from abreast.notices import logger
 from abreast.options import Precision
 from abreast.parallel.parameters import parameter_specs, set_tensor
 
@@ -53,18 +54,16 @@ def _frozen_names(model: Any, model_spec: ModelSpec) -> set[str]:
     }
 
 
-def save_model(
-    model: Any, weights: Weights, model_spec: ModelSpec, tokenizer: Any, folder: Path
-) -> list[str]:
-    """Write the model or its adapter, with all that belongs beside it. Return notices for the user."""
+def save_model(model: Any, weights: Weights, model_spec: ModelSpec, tokenizer: Any, folder: Path) -> None:
+    """Write the model or its adapter, with all that belongs beside it."""
     settings = model_spec.settings
     if settings.lora_r:
-        notices = _save_adapter(model, weights, model_spec, folder)
+        _save_adapter(model, weights, model_spec, folder)
     elif base_model_of(model) is not model:  # the user's own adapter
         model.save_pretrained(folder, state_dict=weights)
-        notices = _cast_adapter(folder, settings.save_dtype)
+        _cast_adapter(folder, settings.save_dtype)
     else:
-        notices = _save_whole(model, weights, model_spec, folder)
+        _save_whole(model, weights, model_spec, folder)
     for place in [folder, folder / "merged"] if settings.merge_lora else [folder]:
         if model.can_generate():
             # Not `save_pretrained`, which refuses settings that published models have and `generate` accepts.
@@ -72,11 +71,10 @@ def save_model(
         if tokenizer is not None:
             tokenizer.save_pretrained(place)
         write_stored_files(model_spec.stored_files, place)
-    return notices
 
 
-def copy_adapter(source: Path, model_spec: ModelSpec, tokenizer: Any, folder: Path) -> list[str]:
-    """Write a saved adapter again in `save_dtype`, with all that belongs beside it. Return notices."""
+def copy_adapter(source: Path, model_spec: ModelSpec, tokenizer: Any, folder: Path) -> None:
+    """Write a saved adapter again in `save_dtype`, with all that belongs beside it."""
     import peft
 
     settings = model_spec.settings
@@ -90,7 +88,7 @@ def copy_adapter(source: Path, model_spec: ModelSpec, tokenizer: Any, folder: Pa
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     write_stored_files(model_spec.stored_files, folder)
-    return _cast_adapter(folder, settings.save_dtype)
+    _cast_adapter(folder, settings.save_dtype)
 
 
 def load_generation_config(model: Any, adapter: Path) -> None:
@@ -99,10 +97,10 @@ def load_generation_config(model: Any, adapter: Path) -> None:
         base_model_of(model).generation_config = transformers.GenerationConfig.from_pretrained(adapter)
 
 
-def _save_whole(model: Any, weights: Weights, model_spec: ModelSpec, folder: Path) -> list[str]:
+def _save_whole(model: Any, weights: Weights, model_spec: ModelSpec, folder: Path) -> None:
     settings, stored = model_spec.settings, StoredTensors(model, model_spec.origin)
     untrained = StoredTensors(model, model_spec.trained_from) if model_spec.trained_from else stored
-    weights, dtype, notices = cast_model(model, weights, stored, untrained, settings.save_dtype)
+    weights, dtype = cast_model(model, weights, stored, untrained, settings.save_dtype)
     keeps_keys = model_spec.model_object and not settings.lora_r  # the weights go back into the user's object
     with _default_generation_config(model):
         stored.save_with(weights, folder, save_original_format=not keeps_keys)
@@ -112,7 +110,6 @@ def _save_whole(model: Any, weights: Weights, model_spec: ModelSpec, folder: Pat
             if part is not None:
                 part.dtype = dtype
         config.save_pretrained(folder)
-    return notices
 
 
 @contextmanager
@@ -126,7 +123,7 @@ def _default_generation_config(model: Any) -> Iterator[None]:
         model.generation_config = own
 
 
-def _save_adapter(model: Any, weights: Weights, model_spec: ModelSpec, folder: Path) -> list[str]:
+def _save_adapter(model: Any, weights: Weights, model_spec: ModelSpec, folder: Path) -> None:
     settings, file = model_spec.settings, folder / "adapter_model.safetensors"
     model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
     # peft loads any weight of the base model that the adapter's file holds.
@@ -143,16 +140,15 @@ def _save_adapter(model: Any, weights: Weights, model_spec: ModelSpec, folder: P
         model.config.save_pretrained(folder)  # the adapter's own files have no place for label names
     if _needs_base_config(model_spec):
         model_spec.config.save_pretrained(folder / BASE_CONFIG)
-    notices = []
     if settings.merge_lora:
         merged = merged_model(model_spec, folder)
-        notices = _save_whole(merged, merged.state_dict(), model_spec, folder / "merged")
+        _save_whole(merged, merged.state_dict(), model_spec, folder / "merged")
         if settings.load_in_4bit:
-            notices.append(
+            logger.warning(
                 "merged/ is the adapter on the base model's own weights. The run's scores are those of the "
                 "4-bit ones, and `abreast evaluate` gives those of merged/."
             )
-    return notices + _cast_adapter(folder, settings.save_dtype)
+    _cast_adapter(folder, settings.save_dtype)
 
 
 def _needs_base_config(model_spec: ModelSpec) -> bool:
@@ -163,13 +159,10 @@ def _needs_base_config(model_spec: ModelSpec) -> bool:
     return is_changed or has_labels or model_spec.auto_class == WHOLE_MODEL_CLASS
 
 
-def _cast_adapter(folder: Path, save_dtype: Precision | None) -> list[str]:
-    notices = []
+def _cast_adapter(folder: Path, save_dtype: Precision | None) -> None:
     for file in folder.rglob("adapter_model.safetensors") if save_dtype else ():
-        weights, _, overflows = cast(safetensors.torch.load(file.read_bytes()), save_dtype, "adapter")
+        weights, _ = cast(safetensors.torch.load(file.read_bytes()), save_dtype, "adapter")
         write_tensors(weights, file)
-        notices += overflows
-    return notices
 
 
 def write_tensors(weights: Mapping[str, torch.Tensor], file: Path) -> None:

@@ -10,6 +10,7 @@ import torch
 from abreast.checkpoints.io import read_tensors
 from abreast.errors import UsageError
 from abreast.models.loading import ModelSpec, build_meta_model, build_model, cover_vocabulary, load_pretrained
+from abreast.notices import muted
 from abreast.options import Precision
 from abreast.parallel.state import model_tensors
 
@@ -27,7 +28,8 @@ class TrainedModel:
         """Refuses a model with weights that nothing has trained, since its results would be noise."""
         spec = self.spec
         if self.checkpoint or self.is_initial:
-            model, _ = build_model(spec, precision, device)
+            with muted():  # the run has said how it began
+                model = build_model(spec, precision, device)
             if self.checkpoint:
                 _load_checkpoint(model, self.checkpoint)
             return model

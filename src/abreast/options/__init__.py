@@ -2,7 +2,7 @@
 
 from abreast.options.checks import require_model, require_training_inputs
 from abreast.options.config_file import read_config
-from abreast.options.resolution import resolve
+from abreast.options.resolution import resolve, resolve_quietly
 from abreast.options.settings import Precision, Settings, StrategyName, TaskName
 
 __all__ = [
@@ -14,4 +14,5 @@ __all__ = [
     "require_model",
     "require_training_inputs",
     "resolve",
+    "resolve_quietly",
 ]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from abreast.errors import UsageError
+from abreast.notices import logger
 from abreast.options.parsing import read_setting, shown
 
 _EXCLUDES = {"batch_size": "batch_size_per_device", "batch_size_per_device": "batch_size"}
@@ -70,12 +71,13 @@ class SettingsBuilder:
         for work in self.after_last_layer.values():
             work()
 
-    def notice_lines(self) -> list[str]:
-        """Return one line for each reason, starting with the options that it concerns."""
+    def log_notices(self) -> None:
+        """Log one line for each reason, starting with the options that it concerns."""
         by_reason: dict[str, list[str]] = {}
         for spelled, reason in self.notices.values():
             by_reason.setdefault(reason, []).append(spelled)
-        return [f"{', '.join(options)}: {reason}." for reason, options in by_reason.items()]
+        for reason, options in by_reason.items():
+            logger.warning(f"{', '.join(options)}: {reason}.")
 
 
 def _is_unused_warmup(name: str, value: Any) -> bool:

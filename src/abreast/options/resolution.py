@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from abreast.errors import UsageError
+from abreast.notices import logger, muted
 from abreast.options.builder import SettingsBuilder
 from abreast.options.checks import reconcile
 from abreast.options.compat.config_files import is_accelerate_config
@@ -17,8 +18,8 @@ from abreast.options.settings import Settings
 from abreast.options.unknown import HELP, describe_unknown
 
 
-def resolve(*layers: Mapping[str, Any] | object) -> tuple[Settings, list[str]]:
-    """Merge the layers into settings, and return them with one-line notices for the user.
+def resolve(*layers: Mapping[str, Any] | object) -> Settings:
+    """Merge the layers into settings, and log what the user should know about them.
 
     A layer is a mapping or an object like `TrainingArguments`; later ones override earlier ones.
     `model_fields_set` holds what the user gave, and not what was derived from it.
@@ -28,7 +29,7 @@ def resolve(*layers: Mapping[str, Any] | object) -> tuple[Settings, list[str]]:
     unknown = _unknown_lines([str(spelled) for options in mappings for spelled in options])
     known = [{key: options[key] for key in options if option_name(str(key)) in RULES} for options in mappings]
     try:
-        notices = _apply_layers(known, builder)
+        _apply_layers(known, builder)
     except UsageError as error:
         if not unknown:
             raise
@@ -37,7 +38,14 @@ def resolve(*layers: Mapping[str, Any] | object) -> tuple[Settings, list[str]]:
         raise UsageError("\n".join(unknown))
     values = {name: given.value for name, given in builder.given.items()}
     derived = reconcile(Settings.model_construct(**values), builder)
-    return Settings.model_construct(set(values), **values | derived), notices + builder.notice_lines()
+    builder.log_notices()
+    return Settings.model_construct(set(values), **values | derived)
+
+
+def resolve_quietly(*layers: Mapping[str, Any] | object) -> Settings:
+    """As `resolve`, for a look at options whose notices are logged at another time."""
+    with muted():
+        return resolve(*layers)
 
 
 def _as_mapping(layer: Mapping[str, Any] | object) -> Mapping[str, Any]:
@@ -53,19 +61,17 @@ def _tool_of(options: Mapping[str, Any]) -> Tool | None:
     return next((tool for tool in TOOLS if tool.is_recipe(names)), None)
 
 
-def _apply_layers(layers: list[dict[str, Any]], builder: SettingsBuilder) -> list[str]:
-    """Return the notices about other tools' config files."""
-    notices: list[str] = []
+def _apply_layers(layers: list[dict[str, Any]], builder: SettingsBuilder) -> None:
     recipe_layers: dict[str, int] = {}
     for place, options in enumerate(layers, 1):
         overridden = {option_name(str(spelled)) for later in layers[place:] for spelled in later}
         for spelled, value in options.items():
             name, rule = look_up(str(spelled))
             if isinstance(rule, ForeignConfig) and plain(value) is not None and name not in overridden:
-                translated = rule.translate(value, notices)
+                translated = rule.translate(value)
                 _apply_layer(translated, builder, {})
                 meanings = ", ".join(f"{ours} {str(given).lower()}" for ours, given in translated.items())
-                notices.append(f"{spelled}: read as {meanings or 'nothing'}; the rest of it is not needed.")
+                logger.warning(f"{spelled}: read as {meanings or 'nothing'}; the rest of it is not needed.")
         # Layers after a recipe change it, in abreast's own terms.
         tool = None if recipe_layers else _tool_of(options)
         if tool:
@@ -74,7 +80,6 @@ def _apply_layers(layers: list[dict[str, Any]], builder: SettingsBuilder) -> lis
     for tool in TOOLS:
         tool.finish(builder, recipe_layers.get(tool.name))
     builder.finish()
-    return notices
 
 
 def _apply_layer(

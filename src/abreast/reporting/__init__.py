@@ -13,6 +13,7 @@ from abreast.reporting.trackers.session import Trackers
 __all__ = ["HubUploads", "Trackers", "UploadError", "check_callbacks", "check_destinations", "write_report"]
 
 
-def check_destinations(settings: Settings) -> list[str]:
-    """Refuse a tracker or a repository that cannot be used, and return notices."""
-    return check_trackers(settings) + check_hub(settings)
+def check_destinations(settings: Settings) -> None:
+    """Refuse a tracker or a repository that cannot be used."""
+    check_trackers(settings)
+    check_hub(settings)

@@ -44,7 +44,7 @@ def cause_of(error: BaseException, settings: Settings) -> str:
 
 
 @contextmanager
-def muted(library: str) -> Iterator[None]:
+def quiet_logger(library: str) -> Iterator[None]:
     """Silence a library's logger. Its failures still reach us as exceptions."""
     logger = logging.getLogger(library)
     level = logger.level

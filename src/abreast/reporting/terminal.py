@@ -19,6 +19,7 @@ from rich.text import Text
 
 from abreast.errors import printable
 from abreast.fast_paths.choose import NOT_FOR_THIS_TASK
+from abreast.notices import kept_by, logger, shown_by, warn_all
 from abreast.planner.hardware import GIB
 from abreast.planner.plan import Plan, gib
 from abreast.redaction import redact
@@ -91,21 +92,18 @@ class Terminal:
         self._console.quiet = True
         self._is_live = False
 
-    def notice(self, text: str) -> None:
-        self.warnings.add(text)
-        self.line("note", text, "dim")
+    @contextmanager
+    def showing_notices(self) -> Iterator[None]:
+        with shown_by(lambda text: self.line("note", text, "dim")), kept_by(self.warnings.add):
+            yield
 
     def warning(self, text: str) -> None:
         self.warnings.add(text)
         self.line("warning", text, "bold yellow")
 
-    def notices(self, notices: list[str]) -> None:
-        for notice in notices:
-            self.notice(notice)
-
     def print_job(self, job: Job) -> None:
         settings, schedule, plan = job.settings, job.schedule, job.plan
-        self.notices(job.notices)
+        warn_all(job.notices)
         model = settings.model or f"{settings.config_name} with random weights"
         self.line("model", f"{model}, {job.task.name}")
         if preview := job.preview():
@@ -183,7 +181,7 @@ class Terminal:
     def on_event(self, event: dict[str, Any]) -> None:
         match event["kind"]:
             case "notice":
-                self.notice(event["text"])
+                logger.warning(event["text"])
             case "fast paths":
                 self._show_fast_paths(event["paths"])
             case "hang" | "warning":

@@ -26,7 +26,8 @@ from abreast.models.saving import (
 from abreast.models.source import require_weights
 from abreast.models.stored_files import read_stored_files
 from abreast.models.trained import TrainedModel
-from abreast.options import Settings, resolve
+from abreast.notices import logger, muted
+from abreast.options import Settings, resolve, resolve_quietly
 from abreast.options.parsing import read_boolean
 from abreast.ownership.model_folder import is_folder, model_on_request
 from abreast.parallel.layout import Layout
@@ -54,35 +55,35 @@ _OPTIONS = (
 _CPU = torch.device("cpu")
 
 
-def export_model(name: Any, options: Mapping[str, Any], task_class: Any = None) -> tuple[Path, list[str]]:
-    """Return the folder that was written, and notices for the user."""
+def export_model(name: Any, options: Mapping[str, Any], task_class: Any = None) -> Path:
+    """Return the folder that was written."""
     if unknown := [option for option in options if option not in _OPTIONS]:
         raise UsageError(f"export has no option {unknown[0]!r}. It takes {', '.join(_OPTIONS)}.")
     # Here it needs no lora_r, which `resolve` would ask for.
     merges = read_boolean("merge_lora", options.get("merge_lora") or False)
     layer = {"model": name} | {option: value for option, value in options.items() if option != "merge_lora"}
-    given, notices = resolve(layer)
+    given = resolve(layer)
     if "output_dir" not in given.model_fields_set:
         raise UsageError("No output_dir: give the folder to write the model to.")
     require_writable(given.output_dir, "output_dir")
     with locked_folder(given.output_dir, new_owner()), quiet_libraries():
         source = find_source(given)
-        given, folder = resolve(source.data_settings(), layer)[0], given.output_dir
+        given, folder = resolve_quietly(source.data_settings(), layer), given.output_dir
         _require_room(folder, source, given.overwrite_output_dir)
         settings = settings_for(source, given).model_copy(update={"load_in_4bit": False})
         if is_folder(settings.model, folder) or is_folder(source.stored_settings().get("model"), folder):
             raise UsageError(f"output_dir {folder} holds the base model of {source.name}. Choose another.")
         if merges and not (source.adapter or settings.lora_r):
-            notices.append(f"merge_lora: no effect, as {source.name} is a whole model.")
+            logger.warning(f"merge_lora: no effect, as {source.name} is a whole model.")
         objects = UserObjects(task=task_class and checked_task(task_class))
         task, trained = _rebuild(source, settings, objects)
         tokenizer = task.vocabulary.optional_tokenizer if task else objects.find_tokenizer(settings)
         with model_on_request(folder, is_export=True) as stage:
-            notices += _write(source, task, trained, tokenizer, stage, merges=merges)
+            _write(source, task, trained, tokenizer, stage, merges=merges)
             for file, text in _files_beside(source, task).items():
                 (stage / file).parent.mkdir(parents=True, exist_ok=True)
                 (stage / file).write_text(text, encoding="utf-8")
-    return folder, notices
+    return folder
 
 
 def _require_room(folder: Path, source: Source, overwrite: bool) -> None:
@@ -102,7 +103,8 @@ def _require_room(folder: Path, source: Source, overwrite: bool) -> None:
 def _rebuild(source: Source, settings: Settings, objects: UserObjects) -> tuple[Task | None, TrainedModel]:
     """A model that no run describes keeps the class that it names, whatever tasks it could do."""
     if source.record or settings.task:
-        task, _ = rebuild_task(source, settings, None, objects)
+        with muted():  # its notices are about data, and none is read
+            task = rebuild_task(source, settings, None, objects)
         if source.checkpoint and stored_metadata(source, task) is None:
             task.load_metadata(None)
         return task, trained_model(source, settings, task, objects)
@@ -126,14 +128,14 @@ def _rebuild(source: Source, settings: Settings, objects: UserObjects) -> tuple[
 
 def _write(
     source: Source, task: Task | None, trained: TrainedModel, tokenizer: Any, stage: Path, *, merges: bool
-) -> list[str]:
+) -> None:
     spec, settings = trained.spec, trained.spec.settings
     if trained.adapter and not merges:
-        return copy_adapter(trained.adapter, spec, tokenizer, stage)
-    if trained.adapter:
+        copy_adapter(trained.adapter, spec, tokenizer, stage)
+    elif trained.adapter:
         trained.load("fp32", _CPU)  # which refuses an adapter that does not fit, as merging would not
-        return _write_merged(spec, trained.adapter, tokenizer, stage)
-    if not trained.checkpoint:
+        _write_merged(spec, trained.adapter, tokenizer, stage)
+    elif not trained.checkpoint:
         stored = next((name for name, dtype in DTYPES.items() if dtype == spec.config.dtype), "fp32")
         model = replace(trained, spec=replace(spec, loads_in_compute_dtype=True)).load(stored, _CPU)  # type: ignore[arg-type]
         if source.record and settings.save_dtype:
@@ -142,26 +144,34 @@ def _write(
                 update={name: base.get(name) for name in ("model", "model_revision")}
             )
             spec = replace(spec, trained_from=Origin.of(revised, revised.model))
-        return save_model(model, model.state_dict(), spec, tokenizer, stage)
-    assert task is not None
-    precision = source.record["precision"]
+        save_model(model, model.state_dict(), spec, tokenizer, stage)
+    else:
+        assert task is not None
+        _write_checkpoint(source, task, trained, tokenizer, stage, merges=merges)
+
+
+def _write_checkpoint(
+    source: Source, task: Task, trained: TrainedModel, tokenizer: Any, stage: Path, *, merges: bool
+) -> None:
+    spec, settings, precision = trained.spec, trained.spec.settings, source.record["precision"]
     model = trained.load(precision, _CPU)
     kind = find_hardware(settings.model_copy(update={"use_cpu": True})).kind
     setup_for(model, task, kind, precision, Layout("ddp", 1))  # the task may say where generation stops
     names = names_to_save(model, spec)
     weights = {name: weight for name, weight in model.state_dict().items() if names is None or name in names}
     if not (merges and settings.lora_r):
-        return save_model(model, weights, spec, tokenizer, stage)
+        save_model(model, weights, spec, tokenizer, stage)
+        return
     with tempfile.TemporaryDirectory(dir=stage) as adapter:
         save_model(model, weights, _changed(spec, save_dtype=None), None, Path(adapter))
         del model, weights
-        return _write_merged(spec, Path(adapter), tokenizer, stage)
+        _write_merged(spec, Path(adapter), tokenizer, stage)
 
 
-def _write_merged(spec: ModelSpec, adapter: Path, tokenizer: Any, stage: Path) -> list[str]:
+def _write_merged(spec: ModelSpec, adapter: Path, tokenizer: Any, stage: Path) -> None:
     model = merged_model(spec, adapter)
     load_generation_config(model, adapter)
-    return save_model(model, model.state_dict(), _changed(spec, lora_r=None), tokenizer, stage)
+    save_model(model, model.state_dict(), _changed(spec, lora_r=None), tokenizer, stage)
 
 
 def _changed(spec: ModelSpec, **settings: Any) -> ModelSpec:

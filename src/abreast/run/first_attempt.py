@@ -6,15 +6,15 @@ from typing import Any
 
 from abreast.checkpoints.migrations import PARAMETERS_VERSION, upgrade_advice
 from abreast.checkpoints.store import CheckpointStore
-from abreast.cluster.precision import tf32_notices
+from abreast.cluster.precision import warn_without_tf32
 from abreast.errors import UsageError
 from abreast.launcher import Nodes
 from abreast.launcher.workers.standby import standby_bytes
 from abreast.models.added_tokens import AddedTokens
 from abreast.models.source import load_config
+from abreast.notices import diverted
 from abreast.options import Settings
 from abreast.planner.hardware import Hardware, find_hardware
-from abreast.reporting.terminal import Terminal
 from abreast.run.agreement import common_hardware, require_same_job
 from abreast.run.identity import left_to_defaults, run_record
 from abreast.run.kept_values import kept_defaults, kept_revision, with_values
@@ -28,20 +28,16 @@ _Prepared = tuple[Job, dict[str, Any]]
 
 
 def first_attempt(
-    settings: Settings,
-    objects: UserObjects,
-    previous: PreviousRun,
-    store: CheckpointStore,
-    nodes: Nodes,
-    terminal: Terminal,
+    settings: Settings, objects: UserObjects, previous: PreviousRun, store: CheckpointStore, nodes: Nodes
 ) -> tuple[Attempt, bool]:
     """Return the first attempt at the run, and whether the run is already finished."""
     hardware = common_hardware(find_hardware(settings, held_bytes=standby_bytes()), nodes)
     new_id = nodes.gather(uuid.uuid4().hex)[0]  # by which the trackers know the run
-    preparer = _Preparer(settings, objects, hardware, terminal)
+    preparer = _Preparer(settings, objects, hardware)
     job, record = preparer.anew() if previous.continued is None else preparer.as_begun(previous)
     require_same_job(job, record, nodes)
-    decision, stored = previous.decide(record, job, objects), previous.stored
+    with diverted(job.notices.append):
+        decision, stored = previous.decide(record, job, objects), previous.stored
     if decision == "begin" and previous.continued is not None:
         job, record = preparer.anew()
     record["id"] = new_id
@@ -76,7 +72,6 @@ class _Preparer:
     given: Settings
     objects: UserObjects
     hardware: Hardware
-    terminal: Terminal
 
     def anew(self) -> _Prepared:
         return self._prepare(self.given, self.objects, None)
@@ -86,8 +81,7 @@ class _Preparer:
         stored, settings, objects = previous.continued, self.given, self.objects
         assert stored is not None
         if settings.streaming and stored["streamed"] is None:
-            settings, notice = without_streaming(settings, "the run began so; a new output_dir streams")
-            self.terminal.notice(notice)
+            settings = without_streaming(settings, "the run began so; a new output_dir streams")
         with quiet_libraries():
             choices = kept_defaults(
                 stored,
@@ -122,9 +116,9 @@ class _Preparer:
         raise first
 
     def _prepare(self, settings: Settings, objects: UserObjects, batch_size: int | None) -> _Prepared:
-        hardware, notify = self.hardware, self.terminal.notice
-        job = prepare_job(settings, hardware, batch_size=batch_size, objects=objects, notify=notify)
-        job.notices.extend(tf32_notices(settings.tf32, hardware.kind))
+        job = prepare_job(settings, self.hardware, batch_size=batch_size, objects=objects)
+        with diverted(job.notices.append):
+            warn_without_tf32(settings.tf32, self.hardware.kind)
         record = run_record(job, settings, left_to_defaults(self.given))
         return job, record | {"origin": settings.resume_from_checkpoint}
 

@@ -12,6 +12,7 @@ from abreast.checkpoints.locks import locked_folder, new_owner
 from abreast.errors import JobError, UsageError
 from abreast.launcher import Interrupted, Launch, Nodes, explained, join_job, run_workers
 from abreast.launcher.workers.standby import standby_bytes
+from abreast.notices import logger
 from abreast.options import Settings
 from abreast.ownership.ledger import Ledger
 from abreast.planner.hardware import Hardware, find_hardware
@@ -40,7 +41,9 @@ def run_inference(
     """
     (given, splits), terminal = resolve_given(layers, split), Terminal()
     with ExitStack() as stack:
-        placed, nodes = stack.enter_context(join_job(given, terminal.notice if show else lambda _: None))
+        if show:
+            stack.enter_context(terminal.showing_notices())
+        placed, nodes = stack.enter_context(join_job(given))
         if not (show and nodes.shows_output):
             terminal.mute()
         has_folder = split is None or "output_dir" in given.model_fields_set
@@ -50,12 +53,10 @@ def run_inference(
             stack.enter_context(locked_folder(folder.path, new_owner()))
             _require_room_for_predictions(folder, given)
         request = resolve_request(layers, given, splits)
-        terminal.notices(request.notices)
         settings = request.settings.model_copy(update={name: getattr(placed, name) for name in _PLACE})
         hardware = common_hardware(find_hardware(settings, held_bytes=standby_bytes()), nodes)
-        job, reason, notices = prepare_inference(replace(request, settings=settings), hardware, objects)
+        job, reason = prepare_inference(replace(request, settings=settings), hardware, objects)
         require_same_inference(job, nodes)
-        terminal.notices(notices)
         terminal.line("model", f"{request.source.name}, {job.task.name}")
         for split, store in job.stores.items():
             columns = ", ".join(store.metadata["columns"]["read"])
@@ -65,11 +66,11 @@ def run_inference(
         for name, value in result.figures.items():
             terminal.line(name, f"{value:.6g}")
         if folder and not result.rows and nodes.rank == 0:
-            terminal.notice(f"{job.task.name} has nothing to predict here: the test data is only scored.")
+            logger.warning(f"{job.task.name} has nothing to predict here: the test data is only scored.")
         elif folder and nodes.rank == 0:
             file = write_predictions(folder.predictions, result.rows, "request")
             terminal.line("done", f"The predictions are in {file}", "bold green")
-    return replace(result, notices=request.notices + notices)
+    return result
 
 
 def infer_with_objects(layers: Sequence[Any], split: Split | None, **others: Any) -> Inferred:

@@ -10,6 +10,7 @@ from abreast.cluster.precision import choose_precision
 from abreast.data import Table, TokenStore
 from abreast.data.table import quote_list
 from abreast.errors import UsageError
+from abreast.notices import logger, muted, warn_all
 from abreast.options import Settings
 from abreast.planner.hardware import Hardware
 from abreast.planner.inference import inference_layout
@@ -27,15 +28,13 @@ from abreast.tasks.user_task import is_built_in
 from abreast.training.inference import InferenceJob
 
 
-def prepare_inference(
-    request: Request, hardware: Hardware, objects: UserObjects
-) -> tuple[InferenceJob, str, list[str]]:
-    """Return the job, the reason for its layout, and notices for the user."""
+def prepare_inference(request: Request, hardware: Hardware, objects: UserObjects) -> tuple[InferenceJob, str]:
+    """Return the job, and the reason for its layout."""
     source, given = request.source, request.settings
     with quiet_libraries():
         settings, tables = settings_for(source, given), _open_tables(given, request.splits)
         first = next(iter(tables.values()))
-        task, notices = rebuild_task(source, settings, first, objects)
+        task = rebuild_task(source, settings, first, objects)
         _require_known_class(source, task.config)
         classes = dict(task.config.id2label or {})
         metadata, refusal = stored_metadata(source, task), None
@@ -49,9 +48,9 @@ def prepare_inference(
         has_prompts = metadata is not None and metadata.get("has_prompts", True)
         if request.splits == ("test",) and isinstance(task, GeneratingTask) and not has_prompts:
             task.load_metadata({**(metadata or {}), "has_prompts": True})  # texts are to be continued
-        stores, data_notices = prepare_examples(task, tables)
+        stores = prepare_examples(task, tables)
         if refusal and stores[next(iter(tables))].metadata["has_targets"]:
-            notices.append(
+            logger.warning(
                 f"The form of the labels and answers is taken from {source.name} alone, since {first.name} "
                 f"could not serve as training data: {refusal}"
             )
@@ -70,10 +69,11 @@ def prepare_inference(
         layout, reason = inference_layout(model.on_meta(precision), settings, hardware, longest)
     batch_size = (settings.batch_size_per_device or 0) * hardware.devices or settings.batch_size
     if source.identity.get("compute_loss") and not objects.compute_loss:
-        notices.append("The run had a compute_loss of its own. Without it, the loss is the task's.")
+        logger.warning("The run had a compute_loss of its own. Without it, the loss is the task's.")
     wanted = {split: stores[split] for split in request.splits}
     job = InferenceJob(task, model, initial, wanted, precision, layout, batch_size, objects.compute_metrics)
-    return job, reason, notices + data_notices + warnings
+    warn_all(warnings)
+    return job, reason
 
 
 def _longest_sequence(task: Task, stores: list[TokenStore]) -> int:
@@ -116,7 +116,8 @@ def _learn_from_data(task: Task, table: Table) -> dict[str, Any]:
     reader = task.settings
     task.settings = reader.model_copy(update={"validation_split_percentage": None, "packing": False})
     try:
-        return prepare_examples(task, {"train": table})[0]["train"].metadata
+        with muted():  # it draws its notices when it is read as its own split
+            return prepare_examples(task, {"train": table})["train"].metadata
     finally:
         task.settings = reader
 

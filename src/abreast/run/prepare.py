@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +23,8 @@ from abreast.models.loading import ModelSpec, build_meta_model
 from abreast.models.lora import require_lora_inputs
 from abreast.models.origin import Origin
 from abreast.models.source import load_config
-from abreast.options import Settings
+from abreast.notices import collected, diverted, logger, warn_all
+from abreast.options import Settings, resolve
 from abreast.planner.hardware import Hardware, find_hardware
 from abreast.planner.loads import LengthSample
 from abreast.planner.plan import make_plan
@@ -65,29 +66,25 @@ class _Data(NamedTuple):
     notices: list[str]
 
 
-def _open_data(
-    given: Settings, objects: UserObjects, notify: Callable[[str], None] | None, *, has_steps: bool = True
-) -> _Data:
-    """`notify` gets the notice that the data is not streamed after all, before the long wait for it."""
+def _open_data(given: Settings, objects: UserObjects, *, has_steps: bool = True) -> _Data:
+    """Only the notice that the data is not streamed after all is logged at once, before the long wait."""
     try:
-        require_streamable_settings(given, has_steps=has_steps)
-        tables = open_tables(given)
-        streams, sample = take_streams(given, tables.get("train"))
-        if sample is not None:
-            tables["train"] = sample
-        task, notices = build_task(given, tables, objects)
-        if streams:
-            require_streamable_task(task, tables["train"])
-            notices += [notice for stream in streams for notice in stream.own_notices]
-        for table in tables.values():
-            table.by_shape()  # a stream that is read whole raises here if it cannot be
+        with collected() as notices:
+            require_streamable_settings(given, has_steps=has_steps)
+            tables = open_tables(given)
+            streams, sample = take_streams(given, tables.get("train"))
+            if sample is not None:
+                tables["train"] = sample
+            task = build_task(given, tables, objects)
+            if streams:
+                require_streamable_task(task, tables["train"])
+                warn_all(notice for stream in streams for notice in stream.own_notices)
+            for table in tables.values():
+                table.by_shape()  # a stream that is read whole raises here if it cannot be
         return _Data(given, tables, streams, task, notices)
     except NotStreamableError as obstacle:
-        given, notice = without_streaming(given, str(obstacle))
-    if notify:
-        notify(notice)
-    data = _open_data(given, objects, notify)
-    return data if notify else data._replace(notices=[notice, *data.notices])
+        given = without_streaming(given, str(obstacle))
+    return _open_data(given, objects)
 
 
 def prepare_job(
@@ -97,30 +94,29 @@ def prepare_job(
     batch_size: int | None = None,
     only_planning: bool = False,
     objects: UserObjects = NO_OBJECTS,
-    notify: Callable[[str], None] | None = None,
 ) -> Job:
     with quiet_libraries():
         require_lora_inputs(given, only_planning)
         if not only_planning:
             require_optimizer_package(given)
-        given, tables, streams, task, notices = _open_data(given, objects, notify)
-        notices += _choose_learning_rate(task)
+        given, tables, streams, task, notices = _open_data(given, objects)
+    with quiet_libraries(), diverted(notices.append):
+        _choose_learning_rate(task)
         settings = task.settings
         stores: dict[Split, TokenStore] = {}
         if only_planning and not _can_encode(task, tables):
-            examples = _assume_longest(task, tables, notices)
+            examples = _assume_longest(task, tables)
         else:
-            stores, data_notices = prepare_examples(task, tables)
+            stores = prepare_examples(task, tables)
             examples = len(stores["train"])
-            notices += data_notices
             objects.require_compatible(task)
-            notices += _check_evaluation(settings, task, stores, objects)
+            _check_evaluation(settings, task, stores, objects)
         schedule = Schedule.of(settings, 0 if streams else examples, hardware.devices, batch_size)
         if batch_size and batch_size != (settings.batch_size_per_device or 0) * hardware.devices:
-            notices.append(
+            logger.warning(
                 f"batch_size stays {batch_size}, as stored, though the number of devices has changed."
             )
-        notices += check_optimizer(settings, max(schedule.steps, 1), schedule.in_steps(settings.warmup_steps))
+        check_optimizer(settings, max(schedule.steps, 1), schedule.in_steps(settings.warmup_steps))
         model_spec = model_spec_for(given, task, stores.get("train"), objects, is_sample=bool(streams))
         first_save = schedule.interval(settings.save_strategy, settings.save_steps)
         saves_midway = settings.load_best_model_at_end or 0 < first_save < schedule.steps
@@ -146,15 +142,17 @@ def prepare_job(
     )
 
 
-def _choose_learning_rate(task: Task) -> list[str]:
-    """Give the task's own rate to a run that names none, and return the notice that says so."""
+def _choose_learning_rate(task: Task) -> None:
+    """Give the task's own rate to a run that names none, and say so."""
     settings = task.settings
     if task.learning_rates is None or "learning_rate" in settings.model_fields_set:
-        return []
+        return
     whole, adapter = task.learning_rates
     rate, trained = (adapter, "a LoRA adapter") if settings.lora_r else (whole, "a whole model")
     task.settings = settings.model_copy(update={"learning_rate": rate})
-    return [f"learning_rate is {rate:g}, as none is given and TRL advises that for {task.name} of {trained}."]
+    logger.warning(
+        f"learning_rate is {rate:g}, as none is given and TRL advises that for {task.name} of {trained}."
+    )
 
 
 def _source_names(train: Table | None, streams: Sequence[Stream]) -> list[str]:
@@ -162,15 +160,17 @@ def _source_names(train: Table | None, streams: Sequence[Stream]) -> list[str]:
     return [redact(source.name) for source in sources]
 
 
-def preview_run(settings: Settings, notices: list[str], count: int, *, show: bool) -> dict[str, Any]:
+def preview_run(layers: Sequence[Any], count: int, *, show: bool) -> dict[str, Any]:
     """Tokenise the data as a run would, and return the first `count` examples, decoded. No model is built."""
-    with quiet_libraries():
-        _, tables, streams, task, task_notices = _open_data(settings, NO_OBJECTS, None, has_steps=False)
-        stores, data_notices = prepare_examples(task, tables)
-        preview, notices = Preview.of(task, stores["train"], count), notices + task_notices + data_notices
+    with quiet_libraries(), collected() as notices:
+        _, tables, streams, task, of_data = _open_data(resolve(*layers), NO_OBJECTS, has_steps=False)
+        warn_all(of_data)
+        stores = prepare_examples(task, tables)
+        preview = Preview.of(task, stores["train"], count)
     if show:
         terminal = Terminal()
-        terminal.notices(notices)
+        with terminal.showing_notices():
+            warn_all(notices)
         terminal.line("task", task.name)
         terminal.print_data(stores, preview, most_characters=None, is_streamed=bool(streams))
     return preview.as_json() | {"notices": notices}
@@ -182,22 +182,22 @@ def build_task(
     objects: UserObjects,
     config: Any = None,
     adapter: Path | None = None,
-) -> tuple[Task, list[str]]:
+) -> Task:
     model = objects.model
     if config is None:
         config = copy.deepcopy(model.config) if model else load_config(given)
-    notices: list[str] = []
-    if (task_class := objects.task) is None:
-        task_class, notices = choose_task(given, config, tables.get("train"), model.classes if model else ())
+    task_class = objects.task or choose_task(
+        given, config, tables.get("train"), model.classes if model else ()
+    )
     vocabulary = Vocabulary(given, config, objects.find_tokenizer(given))
     task = task_class(_for_workers(given), config, vocabulary)
     if isinstance(task, Embedding):  # reading it may take the hub token, which the task's settings lack
         name = config.name_or_path if model else given.model or config.name_or_path
         name = str(adapter) if adapter and (adapter / MODULES).exists() else name
-        notices += task.follow(Embedder.of(Origin.of(given, name)))
+        task.follow(Embedder.of(Origin.of(given, name)))
     if objects.compute_loss:
         task.compute_loss = checked_loss(objects.compute_loss, "compute_loss")
-    return task, notices + vocabulary.notices
+    return task
 
 
 def _can_encode(task: Task, tables: dict[Split, Table]) -> bool:
@@ -205,14 +205,14 @@ def _can_encode(task: Task, tables: dict[Split, Table]) -> bool:
     return "train" in tables and (has_tokenizer or holds_ids(tables["train"], task.settings))
 
 
-def _assume_longest(task: Task, tables: dict[Split, Table], notices: list[str]) -> int:
+def _assume_longest(task: Task, tables: dict[Split, Table]) -> int:
     """Prepare to plan without tokenised data. Return the number of examples, or 0 if it is unknown."""
     lacking = "a tokenizer" if "train" in tables else "data"
     if not isinstance(task, TextTask):
         raise UsageError(
             f"The task {task.name} cannot be planned without {lacking}, as only it knows its examples."
         )
-    notices.append(
+    logger.warning(
         f"Without {lacking}, every example is taken to have {task.vocabulary.block_length:,} tokens."
     )
     task.load_metadata(None)
@@ -289,7 +289,7 @@ def _for_workers(settings: Settings) -> Settings:
 
 def _check_evaluation(
     settings: Settings, task: Task, stores: dict[Split, TokenStore], objects: UserObjects
-) -> list[str]:
+) -> None:
     evaluates = settings.eval_strategy != "no" or settings.eval_on_start
     if evaluates and settings.dataset_name and "validation" not in stores:
         raise UsageError(
@@ -301,10 +301,9 @@ def _check_evaluation(
         require_measured(metric, names)
     elif not any(store.metadata["has_targets"] for split, store in stores.items() if split != "train"):
         raise UsageError("compute_metrics has nothing to measure. Give validation_file, or remove it.")
-    if metric in names or settings.greater_is_better is not None:
-        return []
-    better = "greater" if rises_when_better(settings, task.metrics) else "smaller"
-    return [f"A {better} {metric} is taken to be better. If it is not, give greater_is_better."]
+    if metric not in names and settings.greater_is_better is None:
+        better = "greater" if rises_when_better(settings, task.metrics) else "smaller"
+        logger.warning(f"A {better} {metric} is taken to be better. If it is not, give greater_is_better.")
 
 
 @contextmanager
@@ -319,14 +318,15 @@ def quiet_libraries() -> Iterator[None]:
         transformers_logging.set_verbosity(verbosity)
 
 
-def plan_run(
-    settings: Settings, notices: list[str], hardware: str | None, *, show: bool, task: Any = None
-) -> dict[str, Any]:
+def plan_run(layers: Sequence[Any], hardware: str | None, *, show: bool, task: Any = None) -> dict[str, Any]:
     objects = UserObjects(task=task and checked_task(task))
-    job = prepare_job(settings, find_hardware(settings, hardware), only_planning=True, objects=objects)
+    with collected() as notices:
+        settings = resolve(*layers)
+        job = prepare_job(settings, find_hardware(settings, hardware), only_planning=True, objects=objects)
     if show:
         terminal = Terminal()
-        terminal.notices(notices)
-        terminal.print_job(job)
+        with terminal.showing_notices():
+            warn_all(notices)
+            terminal.print_job(job)
         terminal.print_memory_table(job.plan)
     return job.plan_as_json() | {"notices": notices + job.notices}

@@ -12,6 +12,7 @@ from abreast.models.lora import require_lora_inputs
 from abreast.models.saving import BASE_CONFIG
 from abreast.models.source import has_tokenizer, load_config, require_weights
 from abreast.models.trained import TrainedModel
+from abreast.notices import muted
 from abreast.options import Settings
 from abreast.run.export_metadata import DATA_SETTINGS, vocabulary_checksum
 from abreast.run.kept_values import kept_defaults, with_values
@@ -79,9 +80,7 @@ def config_for(source: Source, settings: Settings) -> Any:
     return config
 
 
-def rebuild_task(
-    source: Source, settings: Settings, table: Table | None, objects: UserObjects
-) -> tuple[Task, list[str]]:
+def rebuild_task(source: Source, settings: Settings, table: Table | None, objects: UserObjects) -> Task:
     """Return the task, with what its run learned from the training data. `table` may help to choose it."""
     exported, config = source.export_metadata, config_for(source, settings)
     is_runs_task = bool(exported) and settings.task == exported["task"]
@@ -89,7 +88,7 @@ def rebuild_task(
     if is_runs_task:
         kept = kept_defaults(source.record, settings, lambda: (config, objects.find_tokenizer(settings)))[0]
         settings = with_values(settings, {name: kept[name] for name in kept.keys() & DATA_SETTINGS})
-    task, notices = build_task(settings, tables, objects, config, source.adapter)
+    task = build_task(settings, tables, objects, config, source.adapter)
     if source.checkpoint and "vocabulary" in exported:
         if exported["vocabulary"] not in (None, vocabulary_checksum(task)):
             raise UsageError(
@@ -102,7 +101,7 @@ def rebuild_task(
         raise UsageError(f"{source.name} is an adapter for {adapted}, not for {task.name}. Give its --task.")
     if (metadata := stored_metadata(source, task)) is not None:
         task.load_metadata(metadata)
-    return task, notices
+    return task
 
 
 def stored_metadata(source: Source, task: Task) -> dict[str, Any] | None:
@@ -125,7 +124,8 @@ def initial_model(source: Source, given: Settings, task: Task, objects: UserObje
     if source.adapter and not settings.config_name:
         settings = settings.model_copy(update={"config_name": settings_for(source, given).config_name})
     objects = replace(objects, tokenizer=task.vocabulary.optional_tokenizer, task=type(task))
-    begun, _ = build_task(settings, {}, objects, load_config(settings))
+    with muted():  # `task` has drawn the same notices
+        begun = build_task(settings, {}, objects, load_config(settings))
     begun.load_metadata(stored_metadata(source, task))
     return _as_begun(source, settings, begun, objects)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from abreast.errors import JobError
 from abreast.launcher import Interrupted
+from abreast.notices import logger
 from abreast.options import Settings
 from abreast.reporting import HubUploads, Trackers, write_report
 from abreast.reporting.terminal import Terminal
@@ -100,7 +101,7 @@ class _MainNodeReporters(Reporters):
                 ranks=self._ranks,
             )
         except (JobError, OSError) as failure:  # on a full disk, the run's own outcome matters more
-            self.terminal.notice(f"report.html could not be written: {failure}")
+            logger.warning(f"report.html could not be written: {failure}")
 
 
 @contextmanager
@@ -117,13 +118,12 @@ def open_reporters(
     terminal.warnings.keep_in(folder, [token or None], is_resumed=bool(attempt.start))
     with ExitStack() as stack:
         at_end = stack.enter_context(ExitStack())
-        hub = stack.enter_context(HubUploads(settings, folder, terminal.notice))
+        hub = stack.enter_context(HubUploads(settings, folder))
         trackers = Trackers(
             job.settings,
             folder,
             objects.callbacks,
             resumed_from,
-            terminal.notice,
             run_id=attempt.record["id"],
             plan=job.plan_as_json(),
         )
@@ -140,7 +140,7 @@ def open_reporters(
 
 def publish_again(job: Job, settings: Settings, summary: dict[str, Any], terminal: Terminal) -> None:
     """Upload a finished run to the hub again, since its first upload may have failed."""
-    with HubUploads(settings, settings.output_dir, terminal.notice) as hub:
+    with HubUploads(settings, settings.output_dir) as hub:
         _publish(hub, job, summary, terminal)
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from abreast.errors import UsageError
-from abreast.options import Settings, resolve
+from abreast.notices import collected, logger, warn_all
+from abreast.options import Settings, resolve, resolve_quietly
 from abreast.options.settings import DataOptions, LaunchOptions
 from abreast.run.export_metadata import DATA_SETTINGS
 from abreast.run.source import Source, find_source
@@ -30,7 +31,6 @@ class Request:
     source: Source
     settings: Settings
     splits: tuple[Split, ...]
-    notices: list[str]
 
 
 def resolve_given(layers: Sequence[Any], split: Split | None) -> tuple[Settings, tuple[Split, ...]]:
@@ -38,7 +38,7 @@ def resolve_given(layers: Sequence[Any], split: Split | None) -> tuple[Settings,
 
     Without a `split`, `do_eval`, `do_predict` and the data say what to measure, as they do for `train`.
     """
-    given, _ = resolve(*_for_inference(layers))
+    given = resolve_quietly(*_for_inference(layers))
     if given.resume_from_checkpoint:
         raise UsageError("resume_from_checkpoint is for training. Give the checkpoint as --model.")
     return given, (split,) if split else _asked_for(given)
@@ -62,21 +62,23 @@ def resolve_request(layers: Sequence[Any], given: Settings, splits: tuple[Split,
         own = source.own_data()
         if lacking := [each for each in splits if getattr(given, _FILES[each]) is None]:
             stored |= _data_of_run(own, lacking)
-    settings, notices = resolve(stored, *layers)
-    # What only the run gave needs no remark: it had one when the run began.
-    notices = [notice for notice in notices if notice not in resolve(stored)[1]] if stored else notices
+    with collected() as notices:
+        settings = resolve(stored, *layers)
+    with collected() as of_run:  # what only the run gave needs no remark: it had one when the run began
+        resolve(stored)
+    warn_all(notice for notice in notices if notice not in of_run)
     reused = [name for name in stored if name not in given.model_fields_set and name != "batch_size"]
     if shown := [f"{name} {stored[name]!r}" for name in reused if getattr(settings, name) is not None]:
-        notices.append(f"As in its run: {', '.join(shown)}.")
+        logger.warning(f"As in its run: {', '.join(shown)}.")
     if idle := sorted(given.model_fields_set - _USED):
-        notices.append(f"{', '.join(idle)}: no effect, as nothing is trained.")
+        logger.warning(f"{', '.join(idle)}: no effect, as nothing is trained.")
     defaults = Settings.model_validate({})
     unused = {name: getattr(defaults, name) for name in Settings.model_fields.keys() - _USED}
     unused |= {"compile": False, "cuda_graphs": False}  # they serve the steps of training
     values = {name: getattr(settings, name) for name in _USED} | unused
     values |= {switch: each in splits for each, switch in _SWITCHES.items()}
     settings = Settings.model_construct(settings.model_fields_set & _USED, **values)
-    return Request(source, settings, splits, notices)
+    return Request(source, settings, splits)
 
 
 def _asked_for(given: Settings) -> tuple[Split, ...]:

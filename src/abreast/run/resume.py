@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from abreast.checkpoints import open_store
-from abreast.checkpoints.finding import TRAIN, Checkpoint, Notify, newest_checkpoint, newest_of_nodes
+from abreast.checkpoints.finding import TRAIN, Checkpoint, newest_checkpoint, newest_of_nodes
 from abreast.checkpoints.manifest import MANIFEST, DamagedCheckpointError
 from abreast.checkpoints.migrations import Inputs, Restated, restate, upgrade_advice
 from abreast.checkpoints.store import STEP_NAME, CheckpointStore, SingleCheckpoint
@@ -35,12 +35,12 @@ def refusing_without_s3() -> Iterator[None]:
         raise
 
 
-def newest_on_any_node(store: CheckpointStore, nodes: Nodes, notify: Notify) -> Checkpoint | None:
+def newest_on_any_node(store: CheckpointStore, nodes: Nodes) -> Checkpoint | None:
     """Return the newest sound checkpoint of `train` in the store."""
-    return newest_of_nodes(store, newest_checkpoint(store, TRAIN, notify), nodes.gather)
+    return newest_of_nodes(store, newest_checkpoint(store, TRAIN), nodes.gather)
 
 
-def named_checkpoint(uri: str, own: CheckpointStore, nodes: Nodes, notify: Notify) -> Checkpoint:
+def named_checkpoint(uri: str, own: CheckpointStore, nodes: Nodes) -> Checkpoint:
     """Find the checkpoint at `uri`: a checkpoint, a run or a `checkpoints` folder. `own` is our store."""
 
     def store_at(place: str) -> CheckpointStore:
@@ -61,7 +61,7 @@ def named_checkpoint(uri: str, own: CheckpointStore, nodes: Nodes, notify: Notif
             raise UsageError(f"resume_from_checkpoint: cannot resume from {uri}, as {damage}.") from damage
     else:
         inner = RunFolder(path).checkpoints
-        resumption = newest_on_any_node(store_at(str(inner) if inner.is_dir() else uri), nodes, notify)
+        resumption = newest_on_any_node(store_at(str(inner) if inner.is_dir() else uri), nodes)
     if resumption is None:
         is_trainers = (path / "trainer_state.json").exists()
         hint = " It is the Trainer's; to go on from its weights, give it as --model." if is_trainers else ""
@@ -81,16 +81,14 @@ class PreviousRun:
 
     @classmethod
     def find(
-        cls, settings: Settings, folder: RunFolder, store: CheckpointStore, nodes: Nodes, notices: list[str]
+        cls, settings: Settings, folder: RunFolder, store: CheckpointStore, nodes: Nodes
     ) -> "PreviousRun":
         record, summary = nodes.gather(folder.read_outcome())[0]
         path, starts_over = settings.resume_from_checkpoint, summary and settings.overwrite_output_dir
         with refusing_without_s3():
-            own = newest_on_any_node(store, nodes, notices.append)
+            own = newest_on_any_node(store, nodes)
             came_further = own and matches_redacted(own.state["run"].get("origin"), path) and not starts_over
-            named = (
-                named_checkpoint(path, store, nodes, notices.append) if path and not came_further else None
-            )
+            named = named_checkpoint(path, store, nodes) if path and not came_further else None
         return cls(settings, record, summary, own, named)
 
     @property
@@ -161,7 +159,7 @@ class PreviousRun:
                 raise UsageError(
                     f"Resuming from {place} would replace other work in {settings.output_dir}. {anew}"
                 )
-        job.notices.extend(comparison.notices())
+        comparison.warn_of_doubts()
         return "resume"
 
     def _has_outputs_of(self, current: dict[str, Any], job: Job, objects: UserObjects) -> bool:

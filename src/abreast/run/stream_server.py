@@ -8,16 +8,16 @@ import os
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from multiprocessing.connection import Client, Connection, Listener
 
 from abreast.data.store import serialize
 from abreast.data.streaming import stream as streams
-from abreast.data.streaming.retries import on_retry
 from abreast.data.streaming.stream import Position, Window
 from abreast.errors import AbreastError, UsageError
+from abreast.notices import logger
 from abreast.planner.memory import Estimator
 from abreast.planner.plan import gib
 from abreast.redaction import redact
@@ -33,7 +33,7 @@ _SECONDS_TO_END = 10
 
 
 @contextmanager
-def serving(job: Job, notify: Callable[[str], None]) -> Iterator[str | None]:
+def serving(job: Job) -> Iterator[str | None]:
     """Yield the address at which rank 0 asks for windows, or None if there are no streams."""
     if not job.streams:
         yield None
@@ -43,7 +43,7 @@ def serving(job: Job, notify: Callable[[str], None]) -> Iterator[str | None]:
         tempfile.TemporaryDirectory(prefix="abreast-", dir="/tmp") as folder,
         Listener(address := os.path.join(folder, "stream")) as listener,
     ):
-        server = StreamServer(job, notify)
+        server = StreamServer(job)
         accepting = threading.Thread(target=server.accept, args=(listener,), daemon=True)
         accepting.start()
         try:
@@ -57,10 +57,10 @@ def serving(job: Job, notify: Callable[[str], None]) -> Iterator[str | None]:
 
 
 class StreamServer:
-    def __init__(self, job: Job, notify: Callable[[str], None]) -> None:
+    def __init__(self, job: Job) -> None:
         # A tokenizer cannot be used by two threads at once, and the job's is pickled for each start.
         self._task, self._tokenizing = copy.deepcopy(job.task), threading.Lock()
-        self._job, self._sources, self._notify = job, job.streams, notify
+        self._job, self._sources = job, job.streams
         self._said = {notice for source in job.streams for notice in source.notices}
         self._longest_checked = 0
         self.threads: list[threading.Thread] = []
@@ -73,7 +73,6 @@ class StreamServer:
 
     def _serve(self, connection: Connection) -> None:
         """`send` waits while the socket is full, which keeps this thread from running far ahead."""
-        on_retry.set(self._notify)
         with connection, suppress(EOFError, ConnectionError):  # the worker has ended
             for message in self._messages(*connection.recv()):
                 connection.send(message)
@@ -171,4 +170,4 @@ class StreamServer:
     def _say_once(self, key: str, notice: str) -> None:
         if key not in self._said:
             self._said.add(key)
-            self._notify(notice)
+            logger.warning(notice)

@@ -7,6 +7,7 @@ from abreast.data.streaming.opening import needs_streaming
 from abreast.data.streaming.shard import NotStreamableError
 from abreast.data.streaming.stream import Stream
 from abreast.errors import UsageError
+from abreast.notices import logger
 from abreast.options import Settings
 from abreast.run.sources import Mixture, expected_columns, weighted_sources
 from abreast.tasks.base import Task
@@ -49,8 +50,8 @@ def require_streamable_task(task: Task, sample: Table) -> None:
                 )
 
 
-def without_streaming(settings: Settings, reason: str) -> tuple[Settings, str]:
-    """Return the settings that tokenize first, and a notice. Refuse data that only a stream can read."""
+def without_streaming(settings: Settings, reason: str) -> Settings:
+    """Return the settings that tokenize first, and say why. Refuse data that only a stream can read."""
     weighted = [source for _, source in weighted_sources(settings)] if settings.train_weights else []
     sources = [*(weighted or [settings.train_file]), settings.validation_file, settings.test_file]
     if any(map(needs_streaming, sources)):
@@ -58,8 +59,8 @@ def without_streaming(settings: Settings, reason: str) -> tuple[Settings, str]:
             f"This run cannot be streamed, as {reason}. Data on S3 and an IterableDataset are read only as a "
             "stream, so change that, or give local files."
         )
-    notice = f"streaming: all the data is tokenized first, as {reason}."
-    return settings.model_copy(update={"streaming": False}), notice
+    logger.warning(f"streaming: all the data is tokenized first, as {reason}.")
+    return settings.model_copy(update={"streaming": False})
 
 
 def take_streams(settings: Settings, table: Table | None) -> tuple[Sequence[Stream], Table | None]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from abreast.cluster.signals import SECONDS_TO_SAVE
 from abreast.launcher import Launch, Nodes, TransientError, run_workers
+from abreast.notices import logger
 from abreast.options import Settings
 from abreast.parallel.layout import Layout, OutOfMemoryError
 from abreast.redaction import map_strings, redact
@@ -52,13 +53,13 @@ def supervise(attempt: Attempt, settings: Settings, nodes: Nodes, reporters: Rep
                 raise
             budget = f"{layout.micro_batch_tokens:,} tokens a micro-batch"
             recomputing = " and activation checkpointing" if layout.activation_checkpointing else ""
-            terminal.notice(f"Out of memory. Restarting with {budget}{recomputing}.")
+            logger.warning(f"Out of memory. Restarting with {budget}{recomputing}.")
             attempt = replace(attempt, layout=layout)
         except TransientError as error:
             if (restarts := restarts + 1) > settings.max_restarts:
                 raise
-            terminal.notice(f"{str(error).splitlines()[-1]} Restart {restarts} of {settings.max_restarts}.")
-        newest = newest_on_any_node(attempt.store, nodes, terminal.notice)
+            logger.warning(f"{str(error).splitlines()[-1]} Restart {restarts} of {settings.max_restarts}.")
+        newest = newest_on_any_node(attempt.store, nodes)
         foreign = start if start and start.store != attempt.store else None
         attempt = replace(attempt, start=newest or foreign)
         clean_up_folders(attempt, nodes)

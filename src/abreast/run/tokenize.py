@@ -11,6 +11,7 @@ import numpy as np
 from abreast.data import Table, TokenStore, cached_store
 from abreast.data.table import normalize_name
 from abreast.errors import UsageError
+from abreast.notices import warn_all
 from abreast.options import Settings
 from abreast.parallel.randomness import epoch_order
 from abreast.run.sources import Mixture, open_mixture, open_source, open_splits
@@ -43,7 +44,7 @@ def open_tables(settings: Settings, *, training: bool = True) -> dict[Split, Tab
     return {split: found[split] for split in given if split in found}
 
 
-def prepare_examples(task: Task, tables: dict[Split, Table]) -> tuple[dict[Split, TokenStore], list[str]]:
+def prepare_examples(task: Task, tables: dict[Split, Table]) -> dict[Split, TokenStore]:
     settings = task.settings
     key = {
         "version": _ENCODING_VERSION,
@@ -59,10 +60,10 @@ def prepare_examples(task: Task, tables: dict[Split, Table]) -> tuple[dict[Split
         if split == "train":
             require_alike_inputs(task, tables.values())
             task.load_metadata(stores[split].metadata)
-    notices = [notice for store in stores.values() for notice in store.metadata["notices"]]
+    warn_all(notice for store in stores.values() for notice in store.metadata["notices"])
     if settings.validation_split_percentage and settings.do_eval and "validation" not in stores:
         stores["train"], stores["validation"] = _hold_out(stores["train"], settings)
-    return stores, notices
+    return stores
 
 
 def _cached_examples(task: Task, table: Table, split: Split, key: dict[str, Any]) -> TokenStore:

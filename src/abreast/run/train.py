@@ -1,7 +1,7 @@
 """Runs one training from the launching process: checks it, prepares it and supervises it to its end."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,8 @@ from abreast.fingerprint.model_object import model_entries, note_trained
 from abreast.launcher import Interrupted, Nodes, explained, join_job, own_exception
 from abreast.models.model_object import load_trained_weights
 from abreast.models.source import require_weights
-from abreast.options import Settings
+from abreast.notices import collected, diverted, warn_all
+from abreast.options import Settings, resolve, resolve_quietly
 from abreast.reporting import check_destinations
 from abreast.reporting.terminal import Terminal
 from abreast.run.first_attempt import first_attempt
@@ -29,28 +30,28 @@ from abreast.run.supervise import clean_up_folders, supervise
 from abreast.training.run_folder import RunFolder, require_writable
 
 
-def run_training(settings: Settings, notices: list[str], objects: UserObjects = NO_OBJECTS) -> dict[str, Any]:
-    with _finished_run(settings, notices, objects) as summary:
+def run_training(layers: Sequence[Any], objects: UserObjects = NO_OBJECTS) -> dict[str, Any]:
+    with _finished_run(layers, objects) as summary:
         return summary
 
 
 @contextmanager
-def _finished_run(settings: Settings, notices: list[str], objects: UserObjects) -> Iterator[dict[str, Any]]:
+def _finished_run(layers: Sequence[Any], objects: UserObjects) -> Iterator[dict[str, Any]]:
     """Train, and yield the summary while the folder is still locked."""
-    terminal = Terminal()
-    folder = RunFolder(settings.output_dir)
-    with ExitStack() as stack:
-        settings, nodes = stack.enter_context(join_job(settings, terminal.notice))
+    with collected() as notices:  # until it is known whether this node shows them
+        settings = resolve(*layers)
+    terminal, folder = Terminal(), RunFolder(settings.output_dir)
+    with terminal.showing_notices(), ExitStack() as stack:
+        settings, nodes = stack.enter_context(join_job(settings))
         is_first_node = terminal.is_first_node = nodes.rank == 0
         if not nodes.shows_output:
             terminal.mute()
-        terminal.notices(notices)
+            stack.enter_context(diverted(terminal.warnings.add))
+        warn_all(notices)
         store = stack.enter_context(_locked_destinations(settings, folder, nodes))
 
-        found: list[str] = []
-        previous = PreviousRun.find(settings, folder, store, nodes, found)
-        terminal.notices(found)
-        attempt, is_done = first_attempt(settings, objects, previous, store, nodes, terminal)
+        previous = PreviousRun.find(settings, folder, store, nodes)
+        attempt, is_done = first_attempt(settings, objects, previous, store, nodes)
         attempt = replace(attempt, record=public_record(attempt.record, settings))
         is_done = is_done and holds_its_model(attempt, nodes)
         if not is_done:
@@ -60,7 +61,8 @@ def _finished_run(settings: Settings, notices: list[str], objects: UserObjects) 
                 raise UsageError(attempt.job.plan.verdict())
             if objects.model is None:
                 require_weights(settings)
-        terminal.notices(check_destinations(settings) if is_first_node else [])
+        if is_first_node:
+            check_destinations(settings)
         nodes.gather(None)  # so that no node changes its folder while another may still refuse
         if is_done:
             assert previous.summary is not None
@@ -76,7 +78,7 @@ def _finished_run(settings: Settings, notices: list[str], objects: UserObjects) 
         with open_reporters(attempt, settings, objects, terminal, is_first_node=is_first_node) as reporters:
             job = attempt.job.for_workers()
             served = attempt.job if is_first_node else job
-            with explained(folder.path), serving(served, terminal.notice) as address:
+            with explained(folder.path), serving(served) as address:
                 summary = supervise(
                     replace(attempt, job=job, stream_address=address), settings, nodes, reporters
                 )
@@ -114,11 +116,12 @@ def python_errors() -> Iterator[None]:
         raise own_exception(error) from None
 
 
-def train_objects(settings: Settings, notices: list[str], model: Any, **others: Any) -> dict[str, Any]:
+def train_objects(layers: Sequence[Any], model: Any, **others: Any) -> dict[str, Any]:
+    settings = resolve_quietly(*layers)
     with (
         python_errors(),
         stored_objects(model, **others) as objects,
-        _finished_run(settings, notices, objects) as summary,
+        _finished_run(layers, objects) as summary,
     ):
         if model is not None and not settings.lora_r and (settings.output_dir / "summary.json").exists():
             load_trained_weights(model, settings.output_dir)

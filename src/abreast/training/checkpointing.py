@@ -49,12 +49,11 @@ class Checkpointing(Hook):
     def on_saved(self, manifest: Manifest, deleted: list[int]) -> None:
         """Called when a checkpoint is complete, perhaps on another thread, with the steps that made room."""
 
-    def resume(self, start: Checkpoint) -> list[str]:
-        """Restore the engine, the history and the hooks. Returns notices for the user."""
-        self.history[:], notices = self.manager.restore(start, RunFolder(self.settings.output_dir).metrics)
+    def resume(self, start: Checkpoint) -> None:
+        """Restore the engine, the history and the hooks."""
+        self.history[:] = self.manager.restore(start, RunFolder(self.settings.output_dir).metrics)
         for hook in self.stateful:
             hook.load_state_dict(start.state)
-        return notices
 
     def after_step(self, state: LoopState, result: StepResult) -> None:
         self._save_if_needed(state, routine=self.is_due(state))

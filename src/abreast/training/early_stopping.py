@@ -1,19 +1,16 @@
 """The hook that acts on evaluations: it keeps the best model, and stops a run that no longer improves."""
 
+from abreast.notices import logger
 from abreast.options import Settings
 from abreast.parallel.update import StepResult
 from abreast.training.checkpointing import Checkpointing
 from abreast.training.evaluation import Evaluator, prefixed
-from abreast.training.events import Events
 from abreast.training.hook import Hook, LoopState
 
 
 class BestModel(Hook):
-    def __init__(
-        self, settings: Settings, evaluator: Evaluator, checkpointing: Checkpointing, events: Events
-    ) -> None:
-        self._settings, self._evaluator, self._events = settings, evaluator, events
-        self._checkpointing = checkpointing
+    def __init__(self, settings: Settings, evaluator: Evaluator, checkpointing: Checkpointing) -> None:
+        self._settings, self._evaluator, self._checkpointing = settings, evaluator, checkpointing
 
     def before_training(self, state: LoopState) -> None:
         settings, history = self._settings, self._evaluator.history
@@ -21,7 +18,7 @@ class BestModel(Hook):
         if history.best_step == state.step and (asked or settings.load_best_model_at_end):
             self._checkpointing.save(routine=asked, wait=state.should_stop)
         if patience is not None and history.evaluations_without_gain >= patience:
-            self._events.notify(f"Stopping early: the best evaluation was at step {history.best_step}.")
+            logger.warning(f"Stopping early: the best evaluation was at step {history.best_step}.")
             state.should_stop = True
 
     def after_step(self, state: LoopState, result: StepResult) -> None:
@@ -32,11 +29,5 @@ class BestModel(Hook):
         if not self._settings.load_best_model_at_end:
             return
         best = history.best_step
-        if (
-            best is not None
-            and best != state.step
-            and (notice := self._checkpointing.manager.load_best(best))
-        ):
-            self._events.notify(notice)
-            return
-        self._evaluator.summary = {"best_step": best, **prefixed("eval", history.best_metrics)}
+        if best is None or best == state.step or self._checkpointing.manager.load_best(best):
+            self._evaluator.summary = {"best_step": best, **prefixed("eval", history.best_metrics)}

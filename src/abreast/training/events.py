@@ -1,10 +1,12 @@
 """Sends a worker's events to its node's launcher, which shows them and passes them to the trackers."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from abreast.cluster.ranks import Ranks
+from abreast.notices import diverted
 
 Send = Callable[[dict[str, Any]], None]
 
@@ -20,6 +22,5 @@ class Events:
         if self.ranks.local_rank == 0:
             self.send({"kind": kind, **details})
 
-    def notify(self, *notices: str) -> None:
-        for text in notices:
-            self.report("notice", text=text)
+    def forwarding_notices(self) -> AbstractContextManager[None]:
+        return diverted(lambda text: self.report("notice", text=text))

@@ -1,7 +1,7 @@
 """What each worker of `evaluate` and `predict` does: load the trained model, and measure each split."""
 
 import gc
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,14 @@ from abreast.launcher import send_event
 from abreast.models.loading import loading_device
 from abreast.models.saving import load_generation_config
 from abreast.models.trained import TrainedModel
+from abreast.notices import warn_all
 from abreast.options import Precision
 from abreast.parallel.layout import Layout
 from abreast.tasks.base import Task
 from abreast.tasks.examples import Examples
 from abreast.tasks.text.rows import Split
 from abreast.training.evaluation import prefixed
-from abreast.training.events import Send
+from abreast.training.events import Events, Send
 from abreast.training.measuring import ComputeMetrics, measure
 from abreast.training.outputs import prediction_rows
 
@@ -48,25 +49,23 @@ class Inferred:
     """`eval_*` and `test_*`."""
     rows: list[dict[str, Any]]
     """Those of `predictions.jsonl`. Only the first rank of a node has them."""
-    notices: list[str] = field(default_factory=list)
 
 
 def infer_on_this_rank(job: InferenceJob, scratch: Path, send: Send = send_event) -> Inferred:
     ranks, settings = join_ranks(), job.task.settings
     configure_kernels(deterministic=settings.full_determinism, tf32=settings.tf32)
-    with limited_memory(ranks.device, settings.memory_limit):
-        return _infer(job, ranks, scratch, send)
+    with Events(ranks, send).forwarding_notices(), limited_memory(ranks.device, settings.memory_limit):
+        return _infer(job, ranks, scratch)
 
 
-def _infer(job: InferenceJob, ranks: Ranks, scratch: Path, send: Send) -> Inferred:
+def _infer(job: InferenceJob, ranks: Ranks, scratch: Path) -> Inferred:
     examples = {split: Examples(store, job.task.settings.seed) for split, store in job.stores.items()}
     if job.initial_model:
         examples = _annotated(job, job.initial_model, examples, ranks, scratch)
         gc.collect()  # an engine's hooks hold its model in a cycle
         release_memory(ranks.device)
     task, engine = _build_engine(job, job.model, ranks)
-    for text in engine.runner.mechanics.fast_paths.notices if ranks.local_rank == 0 else ():
-        send({"kind": "notice", "text": text})
+    warn_all(engine.runner.mechanics.fast_paths.notices)
     figures: dict[str, float] = {}
     rows: list[dict[str, Any]] = []
     if "validation" in examples:

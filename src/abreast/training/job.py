@@ -34,6 +34,7 @@ class Job:
     schedule: Schedule
     plan: Plan
     notices: list[str]
+    """What was logged as it was prepared. They are held back, since a run may prepare several jobs."""
     loss_name: str | None = None
     compute_metrics: ComputeMetrics | None = None
     metrics_name: str | None = None

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import optimization
 
 from abreast.errors import UsageError, did_you_mean
+from abreast.notices import logger
 from abreast.options import Settings
 
 _CLASSES: dict[str, Any] = {
@@ -97,7 +98,7 @@ def build_scheduler(
     return optimization.get_scheduler(settings.lr_scheduler_type, optimizer, warmup_steps, steps, arguments)
 
 
-def check_optimizer(settings: Settings, steps: int, warmup_steps: int) -> list[str]:
+def check_optimizer(settings: Settings, steps: int, warmup_steps: int) -> None:
     """Try the optimizer and the schedule on one weight, to refuse bad arguments before the start."""
     if settings.optim == "adamw_8bit":
         if settings.optim_args:
@@ -123,9 +124,10 @@ def check_optimizer(settings: Settings, steps: int, warmup_steps: int) -> list[s
             scheduler.lr_lambdas[0](step)
     except (TypeError, ValueError, RuntimeError, ZeroDivisionError) as error:
         raise UsageError(f"{option}: {error}") from error
-    if scheduler:
-        return []
-    return ["With relative_step, Adafactor sets its own rate: learning_rate and the schedule have no effect."]
+    if not scheduler:
+        logger.warning(
+            "With relative_step, Adafactor sets its own rate: learning_rate and the schedule have no effect."
+        )
 
 
 def _require_known(option: str, given: Iterable[str], function: Any, owner: str) -> None:

@@ -17,9 +17,8 @@ from abreast.tasks.examples import Examples
 from abreast.training.job import Job
 
 
-def write_model(engine: Engine, model: Any, job: Job, folder: Path) -> list[str]:
-    """Have rank 0 write a `from_pretrained` folder, and return its notices. Every rank calls this."""
-    notices = []
+def write_model(engine: Engine, model: Any, job: Job, folder: Path) -> None:
+    """Have rank 0 write a `from_pretrained` folder. Every rank calls this."""
     weights = engine.state.gather_weights(names_to_save(model, job.model_spec))
     if engine.rank == 0:
         trained = [weights[name] for name, weight in model.named_parameters() if weight.requires_grad]
@@ -28,13 +27,12 @@ def write_model(engine: Engine, model: Any, job: Job, folder: Path) -> list[str]
         del trained
         with model_of_run(folder) as stage:
             tokenizer = job.task.vocabulary.optional_tokenizer
-            notices = save_model(model, weights, job.model_spec, tokenizer, stage)
+            save_model(model, weights, job.model_spec, tokenizer, stage)
             for name, text in job.task.files_to_save().items():
                 for place in [stage, stage / "merged"] if job.settings.merge_lora else [stage]:
                     (place / name).parent.mkdir(parents=True, exist_ok=True)
                     (place / name).write_text(text, encoding="utf-8")
     engine.runner.ranks.barrier()
-    return notices
 
 
 def prediction_rows(evaluation: Evaluation, examples: Examples) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from abreast.checkpoints.history import Entry
 from abreast.checkpoints.manifest import Manifest
 from abreast.engine.engine import Engine
 from abreast.launcher import defer_stops
+from abreast.notices import muted
 from abreast.training.checkpointing import Checkpointing
 from abreast.training.evaluation import Evaluator
 from abreast.training.events import Events
@@ -59,7 +60,8 @@ class RunCheckpoints(Checkpointing):
         is_new, step = super().save(routine, wait=wait), self.engine.state.progress.steps
         if is_new and routine and self._stage and step < self._schedule.steps:
             folder = Path(self._stage, f"model-{step}")
-            self._write_model(folder)
+            with muted():  # the final model draws the same notices
+                self._write_model(folder)
             self._events.report("model", step=step, folder=str(folder))
         return is_new
 

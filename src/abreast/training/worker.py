@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from abreast.cluster.ranks import join_ranks
 from abreast.engine.builder import PlannedEngine, StepsAhead
 from abreast.launcher import send_event
 from abreast.models.loading import build_meta_model, build_model, loading_device
+from abreast.notices import logger, muted, warn_all
 from abreast.parallel.layout import OutOfMemoryError
 from abreast.parallel.randomness import epoch_order
 from abreast.planner.memory import should_trim_heap
@@ -37,8 +37,9 @@ from abreast.training.steps import MixedSteps, Steps
 
 def train_on_this_rank(attempt: Attempt, send: Send = send_event) -> dict[str, Any] | None:
     """Return the summary, or None if a signal stopped the run. `send` passes an event to the launcher."""
+    ranks, limit = join_ranks(), attempt.job.settings.memory_limit
     try:
-        with limited_memory(join_ranks().device, attempt.job.settings.memory_limit):
+        with Events(ranks, send).forwarding_notices(), limited_memory(ranks.device, limit):
             return TrainingRun(attempt, send).run()
     except Stopped:
         return None
@@ -60,16 +61,17 @@ class TrainingRun:
             trim_heap_eagerly(self.ranks.device)
         self.model = self._build_model()
         self.engine = engine = self._build_engine()
-        self.task, engine.on_notice = engine.objective, events.notify
-        events.notify(*engine.runner.mechanics.fast_paths.notices)
+        self.task = engine.objective
+        warn_all(engine.runner.mechanics.fast_paths.notices)
         events.report("fast paths", paths=engine.fast_paths)
         kind = MixedSteps if self.job.is_streamed or self.settings.train_weights else Steps
         self.steps, self.meter = kind(attempt, engine, self.examples), Meter(engine)
         self.logger = MetricsLogger(self.job, self.meter, self.steps, events)
         self.evaluator = evaluator = Evaluator(attempt, engine, self.examples, self.logger, events)
-        self.checkpoints = checkpoints = RunCheckpoints(engine, attempt, evaluator, events, self._write_model)
+        write = functools.partial(write_model, engine, self.model, self.job)
+        self.checkpoints = checkpoints = RunCheckpoints(engine, attempt, evaluator, events, write)
         checkpoints.stateful = [checkpoints, self.steps, self.meter, evaluator]
-        best = BestModel(self.settings, evaluator, checkpoints, events)
+        best = BestModel(self.settings, evaluator, checkpoints)
         # A checkpoint comes before its step's evaluation, which may be long.
         self.hooks: list[Hook] = [self.meter, self.logger, checkpoints, evaluator, best]
 
@@ -78,9 +80,8 @@ class TrainingRun:
         model: Any = None
         if self.attempt.layout.strategy != "fsdp" or self.ranks.rank == 0:
             device = loading_device(self.attempt.layout.strategy, self.ranks.device)
-            model, notices = build_model(model_spec, precision, device)
-            if not self.attempt.start:
-                self.events.notify(*notices)
+            with muted(bool(self.attempt.start)):  # a resumed run does not start from these weights
+                model = build_model(model_spec, precision, device)
         additions = self.ranks.gather(getattr(model, "additions", None))[0] if self.settings.lora_r else None
         if model is None:  # rank 0 will send it its shards
             model = build_meta_model(model_spec, precision, additions)
@@ -115,7 +116,7 @@ class TrainingRun:
                 self.task, self.engine, self.examples.get("validation") or self.examples["test"]
             )
         if start := self.attempt.start:
-            self.events.notify(*self.checkpoints.resume(start))
+            self.checkpoints.resume(start)
         try:
             run_loop(self.engine, self.steps, self.hooks, self.job.schedule.steps)
         except Stopped:
@@ -151,12 +152,9 @@ class TrainingRun:
                 self.engine, examples, needed.tolist(), file
             )
 
-    def _write_model(self, folder: Path) -> list[str]:
-        return write_model(self.engine, self.model, self.job, folder)
-
     def _write_outputs(self) -> dict[str, Any]:
         self.events.report("phase", text="saving")
-        self.events.notify(*self._write_model(self.folder.path))
+        write_model(self.engine, self.model, self.job, self.folder.path)
         test_metrics = self._predict() if "test" in self.examples else {}
         start = self.attempt.start
         self.events.report("ranks", ranks=self.meter.by_rank())
@@ -173,7 +171,7 @@ class TrainingRun:
         compute_metrics = self.job.compute_metrics
         evaluation = measure(self.task, self.engine, self.examples["test"], compute_metrics, predict=True)
         if evaluation.predictions is None:
-            self.events.notify(
+            logger.warning(
                 "Plain text, or a task without predict, has nothing to predict: the test data is only scored."
             )
         elif self.ranks.rank == 0:

@@ -1,19 +1,18 @@
 """Repeats a read that failed on the network."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import NoReturn, TypeVar
 
 import tenacity
 
 from abreast.errors import JobError
+from abreast.notices import logger
 from abreast.redaction import redact
 
 T = TypeVar("T")
 
 PAUSES = (0.5, 1, 2, 4, 8, 16, 30, 60)
 """The seconds before each further attempt."""
-on_retry: ContextVar[Callable[[str], None]] = ContextVar("on_retry", default=lambda notice: None)
 
 # By name, since those of botocore, urllib3, httpx, requests and aiohttp share no base.
 _NETWORK_ERRORS = {
@@ -35,7 +34,7 @@ def retried(read: Callable[[], T], name: str) -> T:
         return redact(f"{type(error).__name__}: {error}").rstrip(".")
 
     def announce(state: tenacity.RetryCallState) -> None:
-        on_retry.get()(
+        logger.warning(
             f"{name} could not be read ({cause(state)}). Trying again in {state.upcoming_sleep:g} s."
         )
 

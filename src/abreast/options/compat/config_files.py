@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from abreast.errors import UsageError
+from abreast.notices import logger
 from abreast.options.config_file import read_config
 from abreast.options.parsing import read_boolean, shown
 
@@ -32,12 +33,12 @@ def is_accelerate_config(options: Mapping[str, Any]) -> bool:
     return "distributed_type" in options or "compute_environment" in options
 
 
-def from_deepspeed(source: Any, notices: list[str]) -> Options:
+def from_deepspeed(source: Any) -> Options:
     config = _read(source, "deepspeed")
     zero = _section(config, "zero_optimization")
     offloads = [_section(zero, name).get("device") for name in ("offload_optimizer", "offload_param")]
     offloads.append("cpu" if zero.get("cpu_offload") is True else None)
-    options = _from_zero(zero.get("stage", 0), offloads, notices) | _renamed(config, _DEEPSPEED_NAMES)
+    options = _from_zero(zero.get("stage", 0), offloads) | _renamed(config, _DEEPSPEED_NAMES)
     if "batch_size" in options:
         options.pop("per_device_train_batch_size", None)
         options.pop("gradient_accumulation_steps", None)
@@ -63,11 +64,11 @@ def from_deepspeed(source: Any, notices: list[str]) -> Options:
             )
         options["lr_scheduler_type"] = _SCHEDULES[scheduler["type"]]
         options |= _renamed(_section(scheduler, "params"), _SCHEDULE_NAMES)
-        notices.append("deepspeed: the warm-up is linear, from 0.")
+        logger.warning("deepspeed: the warm-up is linear, from 0.")
     return options
 
 
-def from_accelerate(source: Any, notices: list[str]) -> Options:
+def from_accelerate(source: Any) -> Options:
     config = _read(source, "accelerate_config")
     kind = str(config.get("distributed_type", "NO")).upper()
     if kind not in _ACCELERATE_TYPES:
@@ -93,16 +94,16 @@ def from_accelerate(source: Any, notices: list[str]) -> Options:
     elif kind == "DEEPSPEED":
         inner = _section(config, "deepspeed_config")
         if file := inner.get("deepspeed_config_file"):
-            return options | from_deepspeed(file, notices)
+            return options | from_deepspeed(file)
         offloads = [inner.get("offload_optimizer_device"), inner.get("offload_param_device")]
-        options |= _from_zero(inner.get("zero_stage", 2), offloads, notices)
+        options |= _from_zero(inner.get("zero_stage", 2), offloads)
         options |= _renamed(inner, _DEEPSPEED_NAMES)
     if options.get("gradient_accumulation_steps") == 1:  # as `accelerate config` writes it unasked
         del options["gradient_accumulation_steps"]
     return options
 
 
-def _from_zero(stage: Any, offloads: list[Any], notices: list[str]) -> Options:
+def _from_zero(stage: Any, offloads: list[Any]) -> Options:
     if str(stage) not in _ZERO_STAGES:
         raise UsageError(f"deepspeed: the ZeRO stage should be 0, 1, 2 or 3, not {shown(stage)}.")
     if "nvme" in offloads:
@@ -110,7 +111,7 @@ def _from_zero(stage: Any, offloads: list[Any], notices: list[str]) -> Options:
     if "cpu" in offloads:
         return {"strategy": "fsdp", "cpu_offload": True}
     if str(stage) == "2":
-        notices.append(
+        logger.warning(
             "deepspeed: ZeRO stage 2 becomes zero1, which leaves the gradients whole; fsdp shards them too."
         )
     return {"strategy": _ZERO_STAGES[str(stage)]}

@@ -227,7 +227,7 @@ class AdapterSwitch(Rule):
 class ForeignConfig(Rule):
     """Names another tool's config file, which `resolve` applies as a layer below the one that names it."""
 
-    translate: Callable[[Any, list[str]], dict[str, Any]]
+    translate: Callable[[Any], dict[str, Any]]
     what: str
 
     def apply(self, builder: SettingsBuilder, name: str, spelled: str, value: Any) -> None:

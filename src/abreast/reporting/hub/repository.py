@@ -1,7 +1,7 @@
 """Commits to one repository on the hub. It retries, since the hub's client retries only file transfers."""
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub as hub
@@ -11,6 +11,7 @@ from huggingface_hub.utils import httpx, parse_ratelimit_headers  # httpx2 from 
 
 from abreast.checkpoints.manifest import MANIFEST
 from abreast.errors import UsageError
+from abreast.notices import logger
 from abreast.options import Settings
 from abreast.ownership.names import ENTRY_FILES, WEIGHTS, matching
 from abreast.reporting.hub.contents import Contents, checksums_of, description_of
@@ -27,7 +28,7 @@ _WEIGHTS = (*WEIGHTS, "pytorch_model*.bin", "adapter_model.bin")
 
 
 class Repository:
-    def __init__(self, settings: Settings, retry_seconds: float, notify: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, retry_seconds: float) -> None:
         """Open the repository, and create it if need be, since only that proves the token may."""
         token = settings.token.get_secret_value() if settings.token else hub.get_token()
         if hub.is_offline_mode():
@@ -36,8 +37,8 @@ class Repository:
             raise UsageError(f"push_to_hub needs a hub token. {_LOG_IN}")
         self._api, self._branch = hub.HfApi(token=token), settings.hub_revision
         self.id = settings.hub_model_id or settings.output_dir.resolve().name
-        self._notify, self._kept = notify, set[str]()
-        self._retry = _retrying(retry_seconds, notify)
+        self._kept = set[str]()
+        self._retry = _retrying(retry_seconds)
         try:
             self.is_private = self._retry(self._open, settings.hub_private_repo is not False)
             contents = self._retry(Contents, self._api, self.id, self._branch)
@@ -120,7 +121,7 @@ class Repository:
             parent_commit=head,  # so that an edit in the meantime is seen by the retry
         )
         for name in sorted({*outdated, *stale} - {*deleted} - self._kept):
-            self._notify(f"{name} in {self.url} is kept, since abreast did not upload it as it is now.")
+            logger.warning(f"{name} in {self.url} is kept, since abreast did not upload it as it is now.")
             self._kept.add(name)
         return commit
 
@@ -129,7 +130,7 @@ def _defines_a_model(name: str) -> bool:
     return bool(matching([PurePosixPath(name).name], [*_WEIGHTS, *ENTRY_FILES, "tokenizer.json", MANIFEST]))
 
 
-def _retrying(max_seconds: float, notify: Callable[[str], None]) -> tenacity.Retrying:
+def _retrying(max_seconds: float) -> tenacity.Retrying:
     """Return a caller that tries again after each transient error, and waits at most `max_seconds` in all."""
 
     def wait(state: tenacity.RetryCallState) -> float:
@@ -141,7 +142,7 @@ def _retrying(max_seconds: float, notify: Callable[[str], None]) -> tenacity.Ret
 
     def pause(seconds: float) -> None:
         if seconds > _LONGEST_BACKOFF_SECONDS:
-            notify(f"The hub asks for a pause of {seconds:g} s. The upload goes on after it.")
+            logger.warning(f"The hub asks for a pause of {seconds:g} s. The upload goes on after it.")
         time.sleep(seconds)
 
     return tenacity.Retrying(

@@ -15,11 +15,12 @@ from warnings import catch_warnings, filterwarnings
 
 from abreast.checkpoints.manifest import MANIFEST
 from abreast.errors import JobError, UsageError
+from abreast.notices import logger
 from abreast.options import Settings
 from abreast.ownership.ledger import Ledger
 from abreast.reporting.hub.model_card import model_card
 from abreast.reporting.hub.model_files import model_files, superseded_by
-from abreast.reporting.sanitize import cause_of, muted
+from abreast.reporting.sanitize import cause_of, quiet_logger
 
 if TYPE_CHECKING:
     from abreast.reporting.hub.repository import Repository
@@ -32,9 +33,9 @@ class UploadError(JobError):
     """The run has finished and its model is whole, but it did not reach the hub."""
 
 
-def check_hub(settings: Settings) -> list[str]:
+def check_hub(settings: Settings) -> None:
     if not settings.push_to_hub:
-        return []
+        return
     if _wants_checkpoints(settings) and (settings.checkpoint_uri or "").startswith("s3://"):
         raise UsageError(
             f"hub_strategy {settings.hub_strategy} uploads checkpoints from a disk, but checkpoint_uri keeps "
@@ -46,7 +47,7 @@ def check_hub(settings: Settings) -> list[str]:
 
     def ask() -> None:
         try:
-            answer.set_result(Repository(settings, _CHECK_RETRY_SECONDS, lambda line: None))
+            answer.set_result(Repository(settings, _CHECK_RETRY_SECONDS))
         except Exception as error:
             answer.set_exception(error)
 
@@ -57,7 +58,7 @@ def check_hub(settings: Settings) -> list[str]:
         except TimeoutError:
             raise UsageError(f"push_to_hub: the hub gave no answer in {SECONDS_TO_ANSWER} s.") from None
     visibility = "private" if repository.is_private else "public"
-    return [f"The model goes to {repository.url}, which is {visibility}."]
+    logger.warning(f"The model goes to {repository.url}, which is {visibility}.")
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,8 @@ class _Save:
 class HubUploads:
     """Only `wait` and `finish` wait for the hub. Without `push_to_hub`, nothing here does anything."""
 
-    def __init__(self, settings: Settings, output_dir: Path, notify: Callable[[str], None]) -> None:
-        self._settings, self._output_dir, self._notify = settings, output_dir, notify
+    def __init__(self, settings: Settings, output_dir: Path) -> None:
+        self._settings, self._output_dir = settings, output_dir
         self.wants_models = settings.push_to_hub and settings.hub_strategy != "end"
         self.stage = output_dir / ".abreast-uploads"
         """The folder for saves that wait to be uploaded. It is cleared on entry and on exit."""
@@ -129,7 +130,7 @@ class HubUploads:
         """Upload the model, and return its URL. `facts` holds the `task` and the `examples` by split."""
         if not self._settings.push_to_hub:
             return None
-        self._notify("Uploading the model to the hub.")
+        logger.warning("Uploading the model to the hub.")
         self._drop(lambda save: save.kind == "model")
         self.wait()
         try:
@@ -146,13 +147,13 @@ class HubUploads:
     def _repository(self) -> "Repository":
         from abreast.reporting.hub.repository import RETRY_SECONDS, Repository
 
-        return Repository(self._settings, RETRY_SECONDS, self._notify)
+        return Repository(self._settings, RETRY_SECONDS)
 
     def _upload_final_model(self, summary: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         repository, card = self._repository, self._output_dir / "README.md"
         text = model_card(repository.id, self._output_dir, self._settings, summary, facts)
         if not Ledger(self._output_dir).write(card.name, text):
-            self._notify(f"{card} is yours, so it is neither replaced nor uploaded.")
+            logger.warning(f"{card} is yours, so it is neither replaced nor uploaded.")
             Ledger(self.stage).write(card.name, text)
             card = self.stage / card.name
         files = model_files(self._output_dir, self._settings)
@@ -186,7 +187,7 @@ class HubUploads:
                 self._is_failing = False
             except Exception as error:
                 if not (self._is_failing or self._is_closed):
-                    self._notify(
+                    logger.warning(
                         f"The {save.kind} of step {save.step:,} did not reach the hub "
                         f"({cause_of(error, self._settings)}). Training goes on, and later saves try again."
                     )
@@ -215,7 +216,7 @@ def _wants_checkpoints(settings: Settings) -> bool:
 def _quiet_client() -> Iterator[None]:
     from huggingface_hub.utils import disable_progress_bars
 
-    with muted("huggingface_hub"), catch_warnings():
+    with quiet_logger("huggingface_hub"), catch_warnings():
         filterwarnings("ignore", module="huggingface_hub")
         with disable_progress_bars():
             yield

@@ -5,35 +5,35 @@ import importlib.util
 from warnings import catch_warnings
 
 from abreast.errors import UsageError
+from abreast.notices import logger
 from abreast.options import Settings, schema
 from abreast.reporting.sanitize import cause_of
 from abreast.reporting.trackers.base import Tracker
 
 
-def check_trackers(settings: Settings) -> list[str]:
-    trackers, notices = choose_trackers(settings)
+def check_trackers(settings: Settings) -> None:
+    trackers = choose_trackers(settings)
     if "all" in settings.report_to:
-        notices.append(
+        logger.warning(
             f"report_to all: reporting to {', '.join(trackers) or 'no tracker, as none is ready'}."
         )
-    return notices
 
 
-def choose_trackers(settings: Settings) -> tuple[dict[str, type[Tracker]], list[str]]:
-    """Return the usable trackers by their library's name, and a notice for each that is left out."""
+def choose_trackers(settings: Settings) -> dict[str, type[Tracker]]:
+    """Return the usable trackers by their library's name, and warn of each that is left out."""
     names: list[str] = [name for name in settings.report_to if name != "all"]
     if "all" in settings.report_to:
         known = [name for name in schema.choices("report_to") if name not in ("all", *names)]
         names += filter(_is_installed, known)
-    trackers, notices = {}, []
+    trackers = {}
     for name in names:
         try:
             trackers[name] = _load(name, settings)
         except UsageError as refusal:
             if name in settings.report_to:
                 raise
-            notices.append(str(refusal))
-    return trackers, notices
+            logger.warning(str(refusal))
+    return trackers
 
 
 def _is_installed(name: str) -> bool:

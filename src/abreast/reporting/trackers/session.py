@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 from warnings import catch_warnings, filterwarnings
 
 from abreast.launcher import Interrupted
+from abreast.notices import muted
 from abreast.options import Settings
 from abreast.reporting.history import Figures, read_history
 from abreast.reporting.sanitize import public_settings
@@ -31,7 +32,6 @@ class Trackers:
         output_dir: Path,
         callbacks: Sequence[Callback],
         resumed_from_step: int | None,
-        notify: Callable[[str], None],
         *,
         run_id: str,
         plan: Mapping[str, Any],
@@ -40,7 +40,7 @@ class Trackers:
         derived = {name: plan[name] for name in _DERIVED} | {"world_size": plan["devices"]}
         parameters = public_settings(settings) | derived if settings.report_to else {}
         self._run = Run(run_id, resumed_from_step is not None, settings, output_dir, parameters)
-        self._callbacks, self._resumed_from_step, self._notify = callbacks, resumed_from_step, notify
+        self._callbacks, self._resumed_from_step = callbacks, resumed_from_step
         self._trackers: list[TrackerThread] = []
         self._threads: list[TrackerThread] = []
         self._may_lack_history = False
@@ -48,14 +48,15 @@ class Trackers:
         self._quiet = ExitStack()
 
     def __enter__(self) -> Self:
-        trackers, _ = choose_trackers(self._run.settings)
+        with muted():  # `check_trackers` has named those that are left out
+            trackers = choose_trackers(self._run.settings)
         for name, tracker in trackers.items():
             self._quiet.enter_context(tracker.quiet())
             self._quiet.enter_context(catch_warnings())
             filterwarnings("ignore", module=rf"{name}\b|{tracker.__module__}")
-            self._trackers.append(TrackerThread(name, tracker(self._run), self._notify))
+            self._trackers.append(TrackerThread(name, tracker(self._run)))
         self._threads = self._trackers + [
-            TrackerThread(f"The callback {name_of(call)}", CallbackTracker(self._run, call), self._notify)
+            TrackerThread(f"The callback {name_of(call)}", CallbackTracker(self._run, call))
             for call in self._callbacks
         ]
         if self._resumed_from_step is not None:

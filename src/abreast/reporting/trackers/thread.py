@@ -5,14 +5,15 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from abreast.notices import logger
 from abreast.reporting.history import Figures
 from abreast.reporting.sanitize import cause_of, public_text
 from abreast.reporting.trackers.base import LastSteps, Outcome, Tracker
 
 
 class TrackerThread:
-    def __init__(self, name: str, tracker: Tracker, notify: Callable[[str], None]) -> None:
-        self._name, self._tracker, self._notify = name, tracker, notify
+    def __init__(self, name: str, tracker: Tracker) -> None:
+        self._name, self._tracker = name, tracker
         self._tasks: queue.SimpleQueue[Figures | Callable[[], None]] = queue.SimpleQueue()
         self._last = LastSteps()
         self._has_warned = self._is_over = False
@@ -56,7 +57,7 @@ class TrackerThread:
             self._report_error(error)
         else:
             if self._tracker.place:
-                self._notify(public_text(f"Reporting to {self._name}: {self._tracker.place}"))
+                logger.warning(public_text(f"Reporting to {self._name}: {self._tracker.place}"))
         rows: list[Figures] = []
         while not self._is_over:
             task = self._tasks.get()
@@ -82,6 +83,6 @@ class TrackerThread:
     def _warn_once(self, trouble: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            self._notify(
+            logger.warning(
                 f"{self._name} {trouble} Training is not affected, and metrics.jsonl has every figure."
             )

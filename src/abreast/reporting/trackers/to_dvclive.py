@@ -7,7 +7,7 @@ from dvclive import Live
 from dvclive.utils import standardize_metric_name
 
 from abreast.reporting.history import Figures
-from abreast.reporting.sanitize import muted
+from abreast.reporting.sanitize import quiet_logger
 from abreast.reporting.trackers.base import LastSteps, Outcome, Tracker, metrics_of, totals_of
 
 
@@ -15,7 +15,7 @@ class DVCLive(Tracker):
     @classmethod
     @contextmanager
     def quiet(cls) -> Iterator[None]:
-        with muted("dvclive"), muted("dvc"):
+        with quiet_logger("dvclive"), quiet_logger("dvc"):
             yield
 
     def open(self) -> LastSteps:

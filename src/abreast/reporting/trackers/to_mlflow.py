@@ -12,7 +12,7 @@ import mlflow
 from mlflow.entities import Metric, Param, RunTag
 
 from abreast.reporting.history import Figures
-from abreast.reporting.sanitize import muted
+from abreast.reporting.sanitize import quiet_logger
 from abreast.reporting.trackers.base import LastSteps, Outcome, Run, Tracker, metrics_of, totals_of
 
 _ID_TAG = "abreast.run_id"
@@ -43,7 +43,7 @@ class MLflow(Tracker):
     def quiet(cls) -> Iterator[None]:
         with ExitStack() as restore:
             for library in ("mlflow", "alembic", "urllib3"):
-                restore.enter_context(muted(library))
+                restore.enter_context(quiet_logger(library))
             if _NO_LINKS not in os.environ:
                 os.environ[_NO_LINKS] = "true"
                 restore.callback(os.environ.pop, _NO_LINKS)
