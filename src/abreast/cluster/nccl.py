@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from abreast.cluster import host
+from abreast.notices import logger
 
 
 class Links(NamedTuple):
@@ -17,15 +18,14 @@ class Links(NamedTuple):
     """Whether a task is denied the devices of the other tasks on its host, as by Slurm's cgroups."""
 
 
-def nccl_settings(links: Links, environment: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
-    """Variables for the workers, and notices. What the user has set in `environment` stands."""
+def nccl_settings(links: Links, environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables for the workers. What the user has set in `environment` stands."""
     variables: dict[str, str] = {}
-    notices: list[str] = []
     if links.has_isolated_gpus:
         # NCCL takes a GPU that it cannot see for reachable, and then fails to import that GPU's memory.
         variables |= {"NCCL_P2P_DISABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_CUMEM_HOST_ENABLE": "0"}
         outcome = "may crash" if environment.get("NCCL_P2P_DISABLE") == "0" else "is off, which is slower"
-        notices.append(
+        logger.warning(
             f"The tasks of a node cannot open each other's GPUs, so NCCL's peer access {outcome}. "
             "Under Slurm, use --gpus-per-node in place of --gpus-per-task and --gpu-bind."
         )
@@ -35,7 +35,7 @@ def nccl_settings(links: Links, environment: Mapping[str, str]) -> tuple[dict[st
         and not {"NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL"} & environment.keys()
     ):
         variables["NCCL_P2P_LEVEL"] = "NVL"
-        notices.append(
+        logger.warning(
             "GeForce cards have no peer access over PCIe, though some drivers claim it and then hang. "
             "NCCL will use it only over NVLink (NCCL_P2P_LEVEL=NVL)."
         )
@@ -49,8 +49,8 @@ def nccl_settings(links: Links, environment: Mapping[str, str]) -> tuple[dict[st
             outcome = "NCCL will use sockets, which need less, but are slow, between GPUs without peer access"
         else:
             outcome = "NCCL may run out of it and crash"
-        notices.append(
+        logger.warning(
             f"{host.SHARED_MEMORY} has {free / 2**20:.0f} MiB free, too little for {gpus} GPU(s). "
             f"{outcome}. {host.MORE_SHARED_MEMORY}"
         )
-    return variables, notices
+    return variables

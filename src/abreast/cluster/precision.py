@@ -4,6 +4,7 @@ from typing import Literal
 
 from abreast.cluster.devices import DeviceKind
 from abreast.errors import UsageError
+from abreast.notices import logger
 from abreast.options import Precision
 
 _OVERFLOW_IN_FP16 = {"t5", "mt5", "umt5", "longt5", "switch_transformers", "t5gemma"}
@@ -40,8 +41,7 @@ def choose_precision(
     return "fp32", "in place of fp16", ["fp16 needs a GPU, so this run falls back to fp32.", *warnings]
 
 
-def tf32_notices(asked: bool, kind: DeviceKind) -> list[str]:
-    """Return a notice if the GPU has no TF32, since torch ignores it silently. It came with bf16."""
+def warn_without_tf32(asked: bool, kind: DeviceKind) -> None:
+    """Warn if the GPU has no TF32, since torch ignores it silently. It came with bf16."""
     if asked and kind.is_gpu and not kind.has_bf16:
-        return [f"tf32 has no effect: the {kind.name} has no TF32."]
-    return []
+        logger.warning(f"tf32 has no effect: the {kind.name} has no TF32.")

@@ -12,6 +12,7 @@ from abreast.doctor.names import check_host_name
 from abreast.doctor.results import CheckResult
 from abreast.errors import JobError, UsageError
 from abreast.launcher import Nodes, join_job
+from abreast.notices import kept_by
 from abreast.options import Settings
 
 LIMIT_SECONDS = 90.0
@@ -32,20 +33,14 @@ class DoctorReport:
         return {"ok": self.ok, "checks": checks, "all_reduce": self.all_reduce, "notices": self.notices}
 
 
-def run_checks(
-    settings: Settings, tell: Callable[[str], None], show: Callable[[DoctorReport], None]
-) -> DoctorReport:
+def run_checks(settings: Settings, show: Callable[[DoctorReport], None]) -> DoctorReport:
     """Run the checks. `show` is called before any node exits, since mpirun then ends all tasks."""
     devices, gpus = check_devices(settings.use_cpu)
     own = [*check_software(), *check_builds(gpus), *devices, *check_host(gpus, settings.output_dir)]
     report = DoctorReport([finding._replace(host=socket.gethostname()) for finding in own])
-
-    def note(line: str) -> None:
-        report.notices.append(line)
-        tell(line)
-
+    given = settings.model_copy(update={"use_cpu": not gpus})
     try:
-        with join_job(settings.model_copy(update={"use_cpu": not gpus}), note) as (options, nodes):
+        with kept_by(report.notices.append), join_job(given) as (options, nodes):
             spans_hosts = nodes.count > nodes.placement.tasks_per_host
             of_job = [*check_limits(gpus, spans_hosts), *check_host_name(spans_hosts)]
             report.findings += [finding._replace(host=socket.gethostname()) for finding in of_job]

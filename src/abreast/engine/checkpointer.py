@@ -5,7 +5,7 @@ import weakref
 from contextlib import ExitStack, nullcontext
 from typing import Any, ClassVar
 
-from abreast.checkpoints.finding import ENGINE, Notify, newest_checkpoint, newest_of_nodes
+from abreast.checkpoints.finding import ENGINE, newest_checkpoint, newest_of_nodes
 from abreast.checkpoints.locks import held_by_each_node
 from abreast.checkpoints.manager import CheckpointManager
 from abreast.checkpoints.store import CheckpointStore
@@ -13,6 +13,7 @@ from abreast.cluster.host import nearest_existing
 from abreast.cluster.ranks import Ranks
 from abreast.engine.state import EngineState
 from abreast.errors import UsageError
+from abreast.notices import logger
 
 
 class Checkpointer(CheckpointManager):
@@ -22,19 +23,19 @@ class Checkpointer(CheckpointManager):
         super().__init__(state, state.strategy.ranks, store, limit)
         self._is_claimed = False
 
-    def resume_loop(self, notify: Notify) -> dict[str, Any]:
+    def resume_loop(self) -> dict[str, Any]:
         """Resume from the newest sound checkpoint. Returns the loop's own state, or {}."""
         own, refusal = None, None
         if self._ranks.local_rank == 0:
             try:
-                own = newest_checkpoint(self.store, ENGINE, notify)
+                own = newest_checkpoint(self.store, ENGINE)
             except UsageError as error:
                 refusal = error
         if refusals := [each for each in self._ranks.gather(refusal) if each]:
             raise refusals[0]
         if start := newest_of_nodes(self.store, own, self._ranks.gather):
             self.restore(start)
-            notify(f"Resuming from step {start.step:,} ({start.where}).")
+            logger.info(f"Resuming from step {start.step:,} ({start.where}).")
         self.claim(after_step=start.step if start else -1)
         self._is_claimed = True
         return start.state["loop"]["state"] if start else {}

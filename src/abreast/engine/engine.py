@@ -4,7 +4,6 @@ import copy
 import functools
 import json
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -34,7 +33,8 @@ from abreast.errors import UsageError
 from abreast.models.any_module import save_weights
 from abreast.models.float16 import refuse_trained_float16
 from abreast.models.model_object import require_plain_module
-from abreast.options import resolve
+from abreast.notices import logger
+from abreast.options import resolve_quietly
 from abreast.parallel.randomness import epoch_order
 from abreast.parallel.state import load_full_state_dict
 from abreast.parallel.strategy import OptimizerFactory, strategy_class
@@ -96,7 +96,6 @@ class Engine:
         keep_initial_weights: bool = False,
     ) -> None:
         _require_factories(optimizer, scheduler)
-        self.on_notice: Callable[[str], None] = _print_notice
         options = {
             "batch_size": batch_size,
             "shuffle": shuffle,
@@ -109,9 +108,9 @@ class Engine:
             "cpu_offload": cpu_offload,
             "memory_limit": memory_limit,
         }
-        self._settings = settings = resolve(
+        self._settings = settings = resolve_quietly(
             options, {} if ddp_timeout is None else {"ddp_timeout": ddp_timeout}
-        )[0]
+        )
         set_ddp_timeout(settings.given_ddp_timeout)
         self._ranks = ranks = join_ranks()
         self._model, self._loss, self._collate, self._length = (
@@ -151,9 +150,7 @@ class Engine:
         require_plain_module(model)
         if trains:
             refuse_trained_float16(model)
-        mechanics, notices = mechanics_for_loop(model, self._settings, self._ranks, trains)
-        self._notify(*notices)
-        return mechanics
+        return mechanics_for_loop(model, self._settings, self._ranks, trains)
 
     @property
     def rank(self) -> int:
@@ -254,7 +251,7 @@ class Engine:
         if self.runner.layout != layout:
             budget = f"micro_batch_tokens {self.runner.layout.micro_batch_tokens}"
             budget += " and no CUDA graphs" * layout.graph_pool
-            self._notify(f"Step {number} ran out of memory, and was redone with {budget}.")
+            logger.warning(f"Step {number} ran out of memory, and was redone with {budget}.")
 
     def finish_step(
         self,
@@ -348,7 +345,7 @@ class Engine:
     def load_checkpoint(self, folder: str | os.PathLike[str]) -> dict[str, Any]:
         """Called on every rank. Resumes from the newest sound checkpoint, if any, and returns its `state`."""
         self._require_turn("load_checkpoint", "begin_step")
-        self._loop_state = self._checkpointer(folder).resume_loop(self._notify)
+        self._loop_state = self._checkpointer(folder).resume_loop()
         return dict(self._loop_state)
 
     def save_on_signal(
@@ -401,7 +398,7 @@ class Engine:
         # Before a step rather than after one, so that the loop's own work on the last step is done.
         if self._ranks.any_rank([stop_signal() is not None])[0]:
             save()
-            self._notify(f"Stopped after step {self.state.progress.steps:,}, which is saved.")
+            logger.info(f"Stopped after step {self.state.progress.steps:,}, which is saved.")
             raise SystemExit(128 + next(filter(None, self._ranks.gather(stop_signal()))))
 
     def _checkpointer(self, folder: str | os.PathLike[str]) -> Checkpointer:
@@ -422,14 +419,6 @@ class Engine:
         data = LazyExamples(examples, length or self._length)
         data.require_same_on_all(self._ranks)
         return data
-
-    def _notify(self, *notices: str) -> None:
-        for notice in notices if self.rank == 0 else ():
-            self.on_notice(notice)
-
-
-def _print_notice(notice: str) -> None:
-    print(f"abreast: {notice}", file=sys.stderr)
 
 
 def _require_factories(optimizer: Any, scheduler: Any) -> None:

@@ -14,6 +14,7 @@ from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.choose import verified_fast_paths
 from abreast.fast_paths.context_parallel import ContextParallel, refusal
 from abreast.fast_paths.trial import Mismatch, Trial
+from abreast.notices import logger, warn_all
 from abreast.options import Precision, Settings
 from abreast.parallel.context import RowShare
 from abreast.parallel.gradient_hooks import hooks_held_back
@@ -40,23 +41,22 @@ class Mechanics:
             return cls(setup.precision, setup.layout, choose(setup, ranks), setup.keeps_casts)
 
 
-def mechanics_for_loop(
-    model: nn.Module, settings: Settings, ranks: Ranks, trains: bool
-) -> tuple[Mechanics, list[str]]:
-    """Choose the mechanics of a user's own loop, which has no plan. Also returns notices for the user."""
+def mechanics_for_loop(model: nn.Module, settings: Settings, ranks: Ranks, trains: bool) -> Mechanics:
+    """Choose the mechanics of a user's own loop, which has no plan."""
     model_type = getattr(getattr(model, "config", None), "model_type", "")
     precision, reason, warnings = choose_precision(settings.precision, ranks.kind, model_type)
     if settings.precision == "auto":
-        warnings.insert(0, f"The precision is {precision}: {reason}.")
+        logger.info(f"The precision is {precision}: {reason}.")
+    warn_all(warnings)
     if trains:
-        layout, notices = layout_from_weights(model, settings, ranks)
+        layout = layout_from_weights(model, settings, ranks)
     else:
-        layout, notices = plan_inference_for_model(model, settings, ranks), []
+        layout = plan_inference_for_model(model, settings, ranks)
     mechanics = Mechanics.verified(Setup(model, ranks.kind, precision, layout), ranks)
-    notices += [*_cautions(model), *mechanics.fast_paths.notices]
+    warn_all([*_cautions(model), *mechanics.fast_paths.notices])
     if used := [name for name, outcome in mechanics.fast_paths.as_json().items() if outcome is True]:
-        notices.append(f"Fast paths: {', '.join(used)}.")
-    return mechanics, warnings + notices
+        logger.info(f"Fast paths: {', '.join(used)}.")
+    return mechanics
 
 
 def _cautions(model: nn.Module) -> Iterator[str]:

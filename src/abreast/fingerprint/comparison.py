@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from abreast.notices import logger
 from abreast.redaction import matches_redacted
 
 Fingerprint = dict[str, Any]
@@ -38,11 +39,11 @@ class Comparison:
         )
         return "".join(lines[:_MOST_LINES]) + hint * (self.differences.keys() == {FROZEN_WEIGHTS})
 
-    def notices(self) -> list[str]:
-        """Return what to tell the user of a run that goes on."""
-        if not self.doubts:
-            return []
-        return [f"These cannot be compared in full, and are taken to be as before: {', '.join(self.doubts)}."]
+    def warn_of_doubts(self) -> None:
+        if self.doubts:
+            logger.warning(
+                f"These cannot be compared in full, and are taken to be as before: {', '.join(self.doubts)}."
+            )
 
 
 def compare(stored: Fingerprint, current: Fingerprint) -> Comparison:

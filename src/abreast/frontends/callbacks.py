@@ -11,6 +11,7 @@ from abreast.engine.engine import Step
 from abreast.errors import JobError
 from abreast.frontends.checkpoints import TrainerCheckpoints, follows_metric
 from abreast.frontends.steps import StepLoader
+from abreast.notices import logger
 from abreast.parallel.randomness import seed_host_generators
 from abreast.parallel.update import StepResult
 from abreast.training.hook import Hook, LoopState
@@ -32,10 +33,9 @@ class Callbacks(Hook):
         meter: Meter,
         checkpoints: TrainerCheckpoints,
         ignore_keys: list[str] | None,
-        warn: Callable[[str], None],
     ) -> None:
         self._trainer, self._source, self._shape, self._meter = trainer, source, source.shape, meter
-        self._checkpoints, self._ignore_keys, self._warn = checkpoints, ignore_keys, warn
+        self._checkpoints, self._ignore_keys = checkpoints, ignore_keys
         self._engine, self._ranks = checkpoints.engine, checkpoints.ranks
         count = getattr(trainer.model, "num_parameters", None)
         self._flops_per_token = 6 * count(exclude_embeddings=True) if count else 0
@@ -96,7 +96,7 @@ class Callbacks(Hook):
 
     def after_epoch(self, state: LoopState) -> None:
         if not state.should_stop and self._engine.state.progress.epoch < self._source.epoch - 1:
-            self._warn(f"The training data has run out, so training stops after step {state.step:,}.")
+            logger.warning(f"The training data has run out, so training stops after step {state.step:,}.")
             self._trainer.control.should_training_stop = True
         self._send_and_agree("on_epoch_end")
         self._maybe_log_save_evaluate(state)
@@ -126,8 +126,8 @@ class Callbacks(Hook):
             if self._ranks.rank == 0:
                 trainer._load_best_model()
             self._engine.load_state_dict(trainer.model.state_dict())
-        elif notice := self._checkpoints.manager.load_best(step):
-            self._warn(notice)
+        else:
+            self._checkpoints.manager.load_best(step)
 
     def _send(self, event: str) -> None:
         trainer = self._trainer

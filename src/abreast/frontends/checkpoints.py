@@ -26,6 +26,7 @@ from abreast.frontends.resuming import (
     last_written_first,
     run_of,
 )
+from abreast.notices import muted
 from abreast.options import Settings
 from abreast.ownership.ledger import Ledger
 from abreast.training.checkpointing import Checkpointing
@@ -54,13 +55,13 @@ class TrainerCheckpoints(Checkpointing):
         self._is_routine = self._was_routine = True
         self.on_model_saved: Callable[[int, Path], None] = lambda step, folder: None
 
-    def begin(self, start: Checkpoint | None, fingerprint: Fingerprint, notices: list[str]) -> None:
+    def begin(self, start: Checkpoint | None, fingerprint: Fingerprint) -> None:
         """Resume from `start`, if any. Other runs' checkpoints stay, unless the user discards them."""
         trainer = self._trainer
         discards = not start and getattr(trainer.args, "overwrite_output_dir", False)
         self._run, left_over = from_first_rank(self.ranks, lambda: self._survey(start, fingerprint, discards))
         if start:
-            notices += self.resume(start)
+            self.resume(start)
             self._was_routine = start.manifest.routine
         self._remove_models(self.manager.claim(-1 if discards else sys.maxsize, left_over))
 
@@ -70,7 +71,8 @@ class TrainerCheckpoints(Checkpointing):
         """Return what this run's checkpoints are to say of it, and the steps of those that are left over."""
         args, store = self._trainer.args, self.manager.store
         self._require_room(start.step if start else 0)
-        stored = [] if discards else last_written_first(store, [])
+        with muted():  # the search for a start has named the damaged ones
+            stored = [] if discards else last_written_first(store)
         run = {
             "id": run_of(start)["id"] if start else uuid.uuid4().hex,
             "attempt": max((run_of(each)["attempt"] for each in stored), default=0) + 1,

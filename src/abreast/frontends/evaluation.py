@@ -20,7 +20,7 @@ from abreast.engine.engine import Engine
 from abreast.errors import JobError, UsageError
 from abreast.frontends.batching import Batching, whole_batch
 from abreast.frontends.loaders import GlobalLoader
-from abreast.frontends.settings import settings_of
+from abreast.frontends.settings import settings_again
 from abreast.frontends.steps import StepLoader, StepShape
 from abreast.frontends.user_loss import UserLoss
 from abreast.parallel.layout import OutOfMemoryError
@@ -81,7 +81,7 @@ def _share_statistics(engine: Engine) -> None:
 
 
 def _evaluating_engine(trainer: Any, objective: UserLoss) -> Engine:
-    model, ranks, settings = trainer.model, join_ranks(), settings_of(trainer.args)[0]
+    model, ranks, settings = trainer.model, join_ranks(), settings_again(trainer.args)
     precision = choose_precision(settings.precision, ranks.kind)[0]
     layout = plan_inference_for_model(model, settings, ranks)
     return PlannedEngine(model, objective, precision, layout, batch_size=1, keep_initial_weights=True)

@@ -12,12 +12,12 @@ from abreast.files import staged_in
 from abreast.frontends.overrides import replaced
 from abreast.frontends.settings import hub_settings
 from abreast.models.any_module import origin_of, write_module
+from abreast.notices import logger
 from abreast.ownership.ledger import Ledger
 from abreast.ownership.model_folder import model_of_run, model_on_request
 from abreast.ownership.names import CARD
 from abreast.reporting.hub.model_files import folder_files, superseded_by
 from abreast.reporting.hub.repository import RETRY_SECONDS, Repository
-from abreast.scripts.supervise import tell
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -75,12 +75,14 @@ class TrainerOutputs(_Base):
             with replaced(self.args, output_dir=str(stage)):
                 super().create_model_card(*facts, **named)
             if not Ledger(folder, "request").write(CARD, (stage / CARD).read_bytes()):
-                tell(f"{folder / CARD} is kept, since you wrote or edited it. Delete it to get a new card.")
+                logger.info(
+                    f"{folder / CARD} is kept, since you wrote or edited it. Delete it to get a new card."
+                )
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         if self.hub_model_id is None and self.is_world_process_zero():
             settings = hub_settings(self.args, token=token, hub_private_repo=private)
-            self.hub_model_id = Repository(settings, RETRY_SECONDS, tell).id
+            self.hub_model_id = Repository(settings, RETRY_SECONDS).id
 
     def push_to_hub(
         self,
@@ -102,7 +104,7 @@ class TrainerOutputs(_Base):
         files = folder_files(Path(self.args.output_dir), _NOT_UPLOADED)
 
         def upload() -> Any:
-            repository = Repository(settings, RETRY_SECONDS, tell)
+            repository = Repository(settings, RETRY_SECONDS)
             return repository.commit(commit_message or "Upload", files, superseded_by(files))
 
         return upload() if blocking else huggingface_hub.HfApi().run_as_future(upload)

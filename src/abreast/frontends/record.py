@@ -10,10 +10,10 @@ from abreast.checkpoints.history import to_json
 from abreast.engine.engine import Engine
 from abreast.frontends.batching import Batching
 from abreast.launcher.rendezvous.join import describe_devices
+from abreast.notices import logger
 from abreast.planner.plan import Plan
 from abreast.reporting import write_report
 from abreast.reporting.warning_log import WarningLog
-from abreast.scripts.supervise import tell
 from abreast.training.meter import Meter
 from abreast.training.run_folder import RunFolder
 
@@ -21,21 +21,20 @@ from abreast.training.run_folder import RunFolder
 class RunRecord:
     """Every rank has one, and the first writes."""
 
-    def __init__(self, trainer: Any, engine: Engine, plan: Plan, batching: Batching, batch_size: int) -> None:
+    def __init__(
+        self,
+        trainer: Any,
+        engine: Engine,
+        plan: Plan,
+        batching: Batching,
+        batch_size: int,
+        warnings: WarningLog,
+    ) -> None:
         self._trainer, self._engine, self._plan, self._batching = trainer, engine, plan, batching
         self._batch_size, self._is_first = batch_size, engine.rank == 0
-        self._folder, self._warnings = RunFolder(Path(trainer.args.output_dir)), WarningLog()
+        self._folder, self._warnings = RunFolder(Path(trainer.args.output_dir)), warnings
         self._resumed_from: int | None = None
         self._by_rank: list[dict[str, Any]] = []
-        engine.on_notice = self.warn
-
-    def tell(self, text: str) -> None:
-        if self._is_first:
-            tell(text)
-
-    def warn(self, text: str) -> None:
-        self._warnings.add(text)
-        self.tell(text)
 
     def log(self, figures: dict[str, Any]) -> None:
         if self._is_first and "train_runtime" not in figures:
@@ -50,10 +49,10 @@ class RunRecord:
             self._folder.finish(summary | {"warnings": self._warnings.texts})
 
     @contextmanager
-    def reporting(self, notices: list[str]) -> Iterator[None]:
+    def reporting(self) -> Iterator[None]:
         """Announce the run, and write `report.html` at its end, however it ends."""
         self._resumed_from = self._trainer.state.global_step or None
-        has_report = self._is_first and self._begin(notices)
+        has_report = self._is_first and self._begin()
         outcome, error = "finished", None
         try:
             yield
@@ -64,24 +63,22 @@ class RunRecord:
             if has_report:
                 write_report(self._folder.path, self._plan_as_json(), outcome, error, ranks=self._by_rank)
 
-    def _begin(self, notices: list[str]) -> bool:
+    def _begin(self) -> bool:
         """Return whether the folder has room for the report."""
         trainer, plan, folder = self._trainer, self._plan, self._folder
         self._warnings.keep_in(folder.path, [trainer.args.hub_token], is_resumed=bool(self._resumed_from))
-        for notice in notices:
-            self.warn(notice)
         used = [name for name, outcome in self._engine.fast_paths.items() if outcome is True]
-        self.tell(
+        logger.info(
             f"{trainer.state.max_steps:,} steps of {self._batch_size:,} examples on "
             f"{describe_devices(self._engine.devices, plan.hardware.kind.is_gpu)}, under "
             f"{plan.layout.strategy} in {plan.precision}, {self._batching.description}."
         )
-        self.tell(f"Fast paths: {', '.join(used) or 'none'}.")
+        logger.info(f"Fast paths: {', '.join(used) or 'none'}.")
         if self._resumed_from:
-            self.tell(f"Resuming from step {self._resumed_from:,}.")
+            logger.info(f"Resuming from step {self._resumed_from:,}.")
         taken = folder.begin_without_record()
         for name in taken:
-            self.warn(f"{folder.path / name} is yours, so it is kept and there is no new report.html.")
+            logger.warning(f"{folder.path / name} is yours, so it is kept and there is no new report.html.")
         logged = [figures for figures in trainer.state.log_history if "train_runtime" not in figures]
         folder.restart_metrics(json.loads(json.dumps(logged, default=to_json)))
         return not taken

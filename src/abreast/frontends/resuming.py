@@ -16,6 +16,7 @@ from abreast.fingerprint.comparison import DRAWN_WEIGHTS, Comparison, Fingerprin
 from abreast.fingerprint.model_object import CONFIG, holds_adapter_of
 from abreast.fingerprint.weights import STARTING_WEIGHTS
 from abreast.frontends.fingerprint import Fingerprints
+from abreast.notices import logger
 from abreast.ownership.ledger import Ledger
 from abreast.ownership.unrecorded import read_object
 from abreast.training.run_folder import RunFolder
@@ -53,9 +54,9 @@ def batch_per_device(args: Any) -> int:
     return args.per_device_train_batch_size * args.gradient_accumulation_steps
 
 
-def last_written_first(store: CheckpointStore, notices: list[str]) -> list[Checkpoint]:
+def last_written_first(store: CheckpointStore) -> list[Checkpoint]:
     """Return the store's checkpoints, the last written first. Their tensors are not verified yet."""
-    stored = list_checkpoints(store, TRAINER, notices.append)
+    stored = list_checkpoints(store, TRAINER)
     return sorted(stored, key=lambda each: (run_of(each)["attempt"], each.step), reverse=True)
 
 
@@ -78,7 +79,6 @@ class StartFinder:
     fingerprints: Fingerprints
     own: CheckpointStore
     devices: int
-    notices: list[str]
 
     @property
     def _folder(self) -> Path:
@@ -86,13 +86,11 @@ class StartFinder:
 
     def find(self, asked: Any) -> Checkpoint | None:
         if self._is_source_of_model(asked):
-            self.notices.append(
-                f"{asked} is the model's own folder and no checkpoint, so training starts anew."
-            )
+            logger.warning(f"{asked} is the model's own folder and no checkpoint, so training starts anew.")
             asked = None
         is_restart = any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
         is_discarded = not asked and getattr(self.args, "overwrite_output_dir", False)
-        own = last_written_first(self.own, self.notices) if is_restart or not is_discarded else []
+        own = last_written_first(self.own) if is_restart or not is_discarded else []
         if is_restart and (start := self._after_restart(own)):
             return start
         if asked is True:
@@ -111,7 +109,7 @@ class StartFinder:
                 continue
             if comparison.doubts and _is_last(start):
                 return None
-            if start.is_sound(self.notices.append):
+            if start.is_sound():
                 return self._chosen(start, comparison)
         return None
 
@@ -128,7 +126,7 @@ class StartFinder:
         steps += [step for step in folders if self.own.staging_folder(step).exists()]
         if stateless := [step for step in folders if step not in steps]:
             raise UsageError(f"resume_from_checkpoint: {_no_state(folders[max(stateless)], self.own)}")
-        self.notices.append(f"{self._folder} holds no checkpoint to resume from, so training starts anew.")
+        logger.warning(f"{self._folder} holds no checkpoint to resume from, so training starts anew.")
         return None
 
     def _named(self, asked: Any, own: list[Checkpoint]) -> Checkpoint:
@@ -136,7 +134,7 @@ class StartFinder:
         numbered = _MODEL_FOLDER.fullmatch(path.name)
         run = path.parent if numbered else path
         store = self.own if run == self._folder.resolve() else open_store(None, RunFolder(run).checkpoints)
-        stored = own if store is self.own else last_written_first(store, self.notices)
+        stored = own if store is self.own else last_written_first(store)
         is_foreign = numbered and int(numbered[1]) in foreign_checkpoints(run)
         meant = [each for each in stored if not numbered or each.step == int(numbered[1])]
         if start := not is_foreign and self._first_of_this_run(meant, stored, run):
@@ -160,7 +158,7 @@ class StartFinder:
                     f"{comparison.listed()}\nRestore these to resume it. To go on from its weights alone, "
                     "load the model from its checkpoint-N folder, and train in another output_dir."
                 )
-            elif start.is_sound(self.notices.append):
+            elif start.is_sound():
                 return self._chosen(start, comparison)
         if refusal:
             raise refusal
@@ -194,7 +192,7 @@ class StartFinder:
         return comparison
 
     def _chosen(self, start: Checkpoint, comparison: Comparison) -> Checkpoint:
-        self.notices.extend(comparison.notices())
+        comparison.warn_of_doubts()
         return start
 
     def _require_nothing_unfinished(self, own: list[Checkpoint]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from abreast.errors import UsageError
 from abreast.frontends.arguments import Seq2SeqTrainingArguments
+from abreast.notices import logger, muted, warn_all
 from abreast.options import Settings, resolve
 from abreast.options.compat.rules import NotHonoured
 from abreast.options.compat.table import RULES
@@ -76,8 +77,8 @@ def has_verdict(name: str) -> bool:
     return name in READ or name in _NEEDLESS or isinstance(RULES.get(name), NotHonoured)
 
 
-def settings_of(args: Any) -> tuple[Settings, list[str]]:
-    """Return the settings with notices, or refuse an argument that would train another model."""
+def settings_of(args: Any) -> Settings:
+    """Return the settings, or refuse an argument that would train another model."""
     mechanics = {name: getattr(args, name, None) for name in _MECHANICS}
     given = {name: value for name, value in mechanics.items() if value and value != "auto"}
     if mechanics["cuda_graphs"] is False:
@@ -89,24 +90,28 @@ def settings_of(args: Any) -> tuple[Settings, list[str]]:
     unread = _unread(args)
     if unknown := [name for name in unread if not has_verdict(name)]:
         raise UsageError(f"abreast's Trainer does not know {', '.join(unknown)}. Leave that at its default.")
-    settings, notices = resolve(given | {name: unread[name] for name in unread if name not in _NEEDLESS})
-    notices += [f"{name}: not needed, as {_NEEDLESS[name]}." for name in unread if name in _NEEDLESS]
+    settings = resolve(given | {name: unread[name] for name in unread if name not in _NEEDLESS})
+    warn_all(f"{name}: not needed, as {_NEEDLESS[name]}." for name in unread if name in _NEEDLESS)
     sampling = getattr(args, "train_sampling_strategy", "random")
     if sampling not in ("random", "sequential"):
-        notices.append(
+        logger.warning(
             f"train_sampling_strategy {sampling}: steps are drawn at random, and then split by length."
         )
     if args.save_only_model:
-        notices.append(
+        logger.warning(
             "save_only_model: checkpoint-N holds only the model, and checkpoints/ what resuming needs."
         )
     if args.optim_args and args.optim in ("adamw_torch", "adamw_torch_fused"):
-        notices.append("optim_args: no effect, as torch's AdamW takes none, in transformers either.")
+        logger.warning("optim_args: no effect, as torch's AdamW takes none, in transformers either.")
     precision = "fp32" if settings.precision == "auto" else settings.precision  # as in the Trainer
     saving = "no" if args.save_strategy == "no" else "steps"
-    return settings.model_copy(
-        update={"precision": precision, "seed": args.seed, "save_strategy": saving}
-    ), notices
+    return settings.model_copy(update={"precision": precision, "seed": args.seed, "save_strategy": saving})
+
+
+def settings_again(args: Any) -> Settings:
+    """As `settings_of`, without the notices, which only `train` logs."""
+    with muted():
+        return settings_of(args)
 
 
 def hub_settings(args: Any, hub_model_id: str | None = None, **given: Any) -> Settings:

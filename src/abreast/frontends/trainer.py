@@ -21,10 +21,11 @@ from abreast.frontends.arguments import Seq2SeqTrainingArguments, TrainingArgume
 from abreast.frontends.outputs import TrainerOutputs
 from abreast.frontends.overrides import refuse_uncalled_methods, replaced, taking_num_items
 from abreast.frontends.placement import Placement, is_in_job, place_arguments, place_model
-from abreast.frontends.settings import HIDDEN_FROM_TRANSFORMERS, settings_of
+from abreast.frontends.settings import HIDDEN_FROM_TRANSFORMERS, settings_again, settings_of
 from abreast.frontends.workers import on_every_device
 from abreast.models.float16 import refuse_trained_float16
 from abreast.models.model_object import require_trainable_module
+from abreast.notices import collected
 from abreast.redaction import redact
 from abreast.training.hook import Stopped
 
@@ -49,7 +50,7 @@ class Trainer(TrainerOutputs, TransformersTrainer):
         self, model: Any = None, args: Any = None, *others: Any, tokenizer: Any = None, **options: Any
     ) -> None:
         args = TrainingArguments("tmp_trainer") if args is None else args
-        settings = settings_of(args)[0]  # so that what cannot be honoured is refused now
+        settings = settings_again(args)  # so that what cannot be honoured is refused now
         refuse_uncalled_methods(self)
         if tokenizer is not None:
             options.setdefault("processing_class", tokenizer)
@@ -117,7 +118,8 @@ class Trainer(TrainerOutputs, TransformersTrainer):
         self, *_: Any, trial: Any = None, ignore_keys_for_eval: list[str] | None = None, **__: Any
     ) -> TrainOutput:
         self._hidden.close()
-        args, (settings, notices) = self.args, settings_of(self.args)
+        with collected() as notices:  # until the run keeps its warnings
+            args, settings = self.args, settings_of(self.args)
         request = training.Request(
             settings, notices, self._resume_from, ignore_keys_for_eval, not is_in_job()
         )

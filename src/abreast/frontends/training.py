@@ -29,11 +29,13 @@ from abreast.frontends.resuming import StartFinder, from_first_rank
 from abreast.frontends.settings import hub_settings
 from abreast.frontends.steps import StepLoader, StepShape
 from abreast.models.float16 import widened
+from abreast.notices import kept_by, logger, warn_all
 from abreast.options import Settings
 from abreast.parallel.randomness import host_generators_kept
 from abreast.planner.live import plan_for_model
 from abreast.planner.plan import Plan
 from abreast.reporting import HubUploads
+from abreast.reporting.warning_log import WarningLog
 from abreast.training.hook import Stopped
 from abreast.training.loop import run_loop
 from abreast.training.meter import Meter
@@ -72,7 +74,6 @@ class TrainerRun:
     def __init__(self, trainer: Any, request: Request) -> None:
         self._trainer, self._request, self._args, self._ranks = trainer, request, trainer.args, join_ranks()
         self._settings = request.settings.model_copy(update={"output_dir": Path(trainer.args.output_dir)})
-        self._notices = list(request.notices)
         self.checkpoints: TrainerCheckpoints
         self.record: RunRecord
         self._callbacks: Callbacks | None = None
@@ -81,13 +82,15 @@ class TrainerRun:
         trainer, args, ranks = self._trainer, self._args, self._ranks
         if trainer.engine is not None:
             trainer.engine.close()
-        with ExitStack() as stack:
+        warnings = WarningLog()
+        with kept_by(warnings.add), ExitStack() as stack:
+            warn_all(self._request.notices)
             store = stack.enter_context(locked_on_every_node(args, self._settings, trainer._lock_owner))
             loader, resume_from = self._loader(), self._request.resume_from
             prints = stack.enter_context(
                 fingerprinted(trainer, loader, ranks.rank, resumes=bool(resume_from))
             )
-            finder = StartFinder(args, trainer.model, prints, store, ranks.size, self._notices)
+            finder = StartFinder(args, trainer.model, prints, store, ranks.size)
             start = from_first_rank(ranks, lambda: finder.find(resume_from))
             stack.enter_context(widened(trainer.model, is_mixed=self._settings.precision != "fp32"))
             shape, batching, batch_size = self._steps(loader, start)
@@ -96,18 +99,18 @@ class TrainerRun:
             batching = replace(batching, objective=engine.objective)
             source, meter = StepLoader(shape, batching, engine, trainer.state.num_train_epochs), Meter(engine)
             engine.collate_with(source.collate)
-            self.record = record = RunRecord(trainer, engine, plan, batching, batch_size)
+            self.record = record = RunRecord(trainer, engine, plan, batching, batch_size, warnings)
             self.checkpoints = checkpoints = TrainerCheckpoints(
                 trainer, engine, store, self._settings, in_background=plan.saves_in_background
             )
             stack.callback(checkpoints.manager.close)
             checkpoints.stateful = [source, meter, checkpoints]
-            checkpoints.begin(start, prints.current, self._notices)
+            checkpoints.begin(start, prints.current)
             engine.state.progress.epoch_size = shape.epoch_size
-            callbacks = Callbacks(trainer, source, meter, checkpoints, self._request.ignore_keys, record.warn)
+            callbacks = Callbacks(trainer, source, meter, checkpoints, self._request.ignore_keys)
             callbacks.agrees_on_errors = self._request.has_workers and engine.runner.strategy.lockstep
             self._callbacks = callbacks
-            stack.enter_context(record.reporting(self._notices))
+            stack.enter_context(record.reporting())
             stack.enter_context(replaced(trainer, _run=self))
             stack.enter_context(self._uploading())
             stack.enter_context(host_generators_kept())
@@ -115,7 +118,7 @@ class TrainerRun:
                 with deferred_stops():
                     run_loop(engine, source, [source, meter, callbacks, checkpoints], trainer.state.max_steps)
             except Stopped:
-                record.tell(f"Stopped after step {trainer.state.global_step:,}, which is saved.")
+                logger.info(f"Stopped after step {trainer.state.global_step:,}, which is saved.")
                 raise
             record.finish(meter)
         return callbacks.output
@@ -142,9 +145,7 @@ class TrainerRun:
         batch_size = per_device * accumulation * ranks.size
         if start and start.batch_size != batch_size:
             batch_size = start.batch_size
-            self._notices.append(
-                f"The batch stays {batch_size} examples a step, as in the run that is resumed."
-            )
+            logger.warning(f"The batch stays {batch_size} examples a step, as in the run that is resumed.")
         is_fixed, epoch = has_fixed_batches(trainer), start.state["epoch"] if start else 0
         if not (is_fixed or loader.is_stream or len(set(ranks.gather(len(loader.reader.dataset)))) == 1):
             raise UsageError("The ranks were given training data of different lengths. Give each all of it.")
@@ -210,7 +211,7 @@ class TrainerRun:
         trainer._built = (trainer.optimizer, trainer.lr_scheduler), given
         handler = trainer.callback_handler
         handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
-        self._notices += [*plan.warnings, *engine.runner.mechanics.fast_paths.notices]
+        warn_all([*plan.warnings, *engine.runner.mechanics.fast_paths.notices])
         return plan, engine
 
     def _narrowed_settings(self, batching: Batching) -> Settings:
@@ -231,7 +232,7 @@ class TrainerRun:
             changes["activation_checkpointing"] = bool(settings.activation_checkpointing)
             changes |= {"compile": False, "cuda_graphs": False}
             if settings.compile is True or settings.cuda_graphs is True:
-                self._notices.append(
+                logger.warning(
                     "torch_compile and cuda_graphs are off: they need a stock text model, collator and loss."
                 )
         if not batching.counts_tokens:
@@ -241,10 +242,8 @@ class TrainerRun:
                 "no",
                 False,
             )
-            self._notices += [
-                f"{name} has no effect, since these batches are not measured in tokens."
-                for name in filter(asked.get, asked)
-            ]
+            for name in filter(asked.get, asked):
+                logger.warning(f"{name} has no effect, since these batches are not measured in tokens.")
         return settings.model_copy(update=changes)
 
     def _optimizer_to_measure(self, model: nn.Module) -> torch.optim.Optimizer:
@@ -286,7 +285,7 @@ class TrainerRun:
             yield
             return
         settings = hub_settings(self._args, self._trainer.hub_model_id)
-        with HubUploads(settings, Path(self._args.output_dir), self.record.warn) as uploads:
+        with HubUploads(settings, Path(self._args.output_dir)) as uploads:
 
             def upload(step: int, folder: Path) -> None:
                 self._trainer.callback_handler.on_push_begin(

@@ -13,7 +13,7 @@ from abreast.compat.accelerate import follow_process_state
 from abreast.errors import UsageError
 from abreast.frontends.overrides import replaced
 from abreast.frontends.placement import Placement, is_in_job, place_arguments
-from abreast.frontends.settings import settings_of
+from abreast.frontends.settings import settings_again
 from abreast.scripts.pool import WorkerPool
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ def _place(trainer: Any) -> None:
 
 @contextmanager
 def _running(args: Any) -> Iterator[None]:
-    settings = settings_of(args)[0]
+    settings = settings_again(args)
     configure_kernels(deterministic=settings.full_determinism, tf32=args.tf32)
     # transformers' `compute_loss` would scale a loss for DDP's mean, where the engine takes sums.
     with (

@@ -7,6 +7,7 @@ from torch import nn
 
 from abreast.cluster.ranks import Ranks
 from abreast.errors import UsageError
+from abreast.notices import logger
 from abreast.options import Settings, StrategyName
 from abreast.parallel.layout import Layout
 from abreast.planner.choice import candidates, choose_layout
@@ -49,8 +50,8 @@ class UntracedEstimator:
         return self.total_bytes(layout) <= SHARE_FOR_STATE * self.hardware.capacity_bytes
 
 
-def layout_from_weights(model: nn.Module, settings: Settings, ranks: Ranks) -> tuple[Layout, list[str]]:
-    """Return the same layout on every rank, and what the user should know about it."""
+def layout_from_weights(model: nn.Module, settings: Settings, ranks: Ranks) -> Layout:
+    """Return the same layout on every rank, and log what the user should know about it."""
     # A sharded step that runs out of memory cannot be redone, so the shards go over all nodes.
     hardware = replace(job_hardware(model, settings, ranks), devices_per_node=ranks.size, nodes=1)
     estimator, capacity = UntracedEstimator(hardware, Weights.of(model)), hardware.capacity_bytes
@@ -64,7 +65,7 @@ def layout_from_weights(model: nn.Module, settings: Settings, ranks: Ranks) -> t
     state = f"weights, gradients and Adam's state take {gib(estimator.total_bytes(layout))}"
     state += f" of each device's {gib(capacity)}"
     if not fits:
-        return layout, [f"Memory is tight under {layout.strategy}: {state}. {fix}"]
-    if layout != candidates(settings, estimator)[0]:
-        return layout, [f"Using strategy {layout.strategy} to save memory: {state}."]
-    return layout, []
+        logger.warning(f"Memory is tight under {layout.strategy}: {state}. {fix}")
+    elif layout != candidates(settings, estimator)[0]:
+        logger.info(f"Using strategy {layout.strategy} to save memory: {state}.")
+    return layout

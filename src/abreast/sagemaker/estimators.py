@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from abreast.errors import UsageError
-from abreast.options import resolve
+from abreast.options import resolve_quietly
 from abreast.sagemaker.account import Account
 from abreast.sagemaker.images import NEWEST_TRANSFORMERS
 from abreast.sagemaker.job_options import JobOptions, read_job_options
@@ -106,11 +106,11 @@ class _EstimatorBase:
             raise UsageError(
                 f"{name} is for an entry_point. Give one, or leave {name} out to use abreast train."
             )
-        settings, notices = resolve(self._hyperparameters)
+        resolve_quietly(self._hyperparameters)  # so that a refusal need not wait for the import
 
         from abreast.sagemaker.train_program import TrainProgram
 
-        return TrainProgram(settings, notices)
+        return TrainProgram([self._hyperparameters])
 
     @property
     def model_data(self) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 from huggingface_hub import errors as hub_errors
 
 from abreast.cluster.devices import DeviceKind
+from abreast.notices import collected
 from abreast.options import Settings
 from abreast.planner.hardware import Hardware, find_hardware
 from abreast.planner.plan import gib
@@ -36,7 +37,9 @@ def plan_on(instances: Instances, settings: Settings) -> Job:
     else:
         disk_bytes = instances.disk_gb and instances.disk_gb * 10**9
         hardware = replace(find_hardware(settings, instances.type), disk_bytes=disk_bytes, retired=False)
-    return prepare_job(settings, hardware, only_planning=True)
+    with collected() as notices:
+        job = prepare_job(settings, hardware, only_planning=True)
+    return replace(job, notices=notices + job.notices)
 
 
 def describe_fit(job: Job) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ByteSize
 
 from abreast.errors import UsageError
-from abreast.options import Settings, resolve
+from abreast.options import Settings, resolve_quietly
 from abreast.options.compat.rules import AdapterSwitch, BatchFactor, HalfPrecision, Sets
 from abreast.options.compat.table import RULES
 from abreast.options.resolution import option_name
@@ -201,4 +201,4 @@ class ScriptProgram:
                 isinstance(rule, Sets) and rule.setting in _AFFECT_MEMORY
             ):
                 known[name] = value
-        return resolve(known)[0]
+        return resolve_quietly(known)

@@ -1,14 +1,14 @@
 """A job that runs `abreast train`."""
 
 import os
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import get_token
 
 from abreast.errors import UsageError
-from abreast.options import Settings, require_training_inputs
+from abreast.notices import collected
+from abreast.options import Settings, require_training_inputs, resolve
 from abreast.sagemaker import bundle, memory
 from abreast.sagemaker.channels import split_path
 from abreast.sagemaker.container.job_spec import CHANNELS, ROOT, JobSpec
@@ -27,13 +27,13 @@ _CHECKPOINTS_KEPT = 2
 _TRACKER_LOGINS = {"wandb": "WANDB_API_KEY", "mlflow": "MLFLOW_TRACKING_URI"}
 
 
-@dataclass
 class TrainProgram:
-    settings: Settings
-    notices: list[str]
-    _options: dict[str, Any] = field(default_factory=dict, init=False)
-
     command = "train"
+
+    def __init__(self, layers: list[Any]) -> None:
+        with collected() as self._notices:  # until the job's secrets are known, and can be masked
+            self.settings = resolve(*layers)
+        self._options: dict[str, Any] = {}
 
     def find_secrets(self, secrets: SecretStore) -> None:
         secrets.add(self.settings.token.get_secret_value() if self.settings.token else None)
@@ -46,7 +46,7 @@ class TrainProgram:
             raise UsageError(
                 "task: a train job carries no code of yours. Submit a script that calls abreast.train."
             )
-        for notice in self.notices:
+        for notice in self._notices:
             ctx.findings.note(notice)
         self._take_usual_channels(ctx)
         settings = self.settings

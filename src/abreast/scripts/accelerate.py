@@ -2,10 +2,11 @@
 
 import importlib.util
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from abreast.errors import UsageError
+from abreast.notices import logger, muted
 from abreast.options import read_config
 from abreast.options.compat.config_files import from_accelerate, is_accelerate_config
 from abreast.options.settings import LaunchOptions
@@ -29,7 +30,8 @@ class AccelerateConfig:
         config = {name: value for name, value in self._config.items() if not isinstance(value, Mapping)}
         if config.get("distributed_type") == "MEGATRON_LM":
             config["distributed_type"] = "MULTI_GPU"
-        options = from_accelerate(config, [])
+        with muted():  # the script does its own sharding
+            options = from_accelerate(config)
         unused = ["nodes", "node_rank", "master_addr", "master_port"] if options.get("nodes", 1) == 1 else []
         return {
             name: value
@@ -74,9 +76,7 @@ class AccelerateConfig:
         return launch.prepare_multi_gpu_env(arguments)
 
 
-def device_variables(
-    variables: Mapping[str, str], use_gpus: bool, world_size: int, tell: Callable[[str], None]
-) -> dict[str, str]:
+def device_variables(variables: Mapping[str, str], use_gpus: bool, world_size: int) -> dict[str, str]:
     """Return `variables` plus those that Accelerate needs to form one group on these devices."""
     if world_size == 1:
         return dict(variables)
@@ -84,7 +84,9 @@ def device_variables(
         return {**_consumer_card_variables(), **variables}
     for switch, method in _SHARDING_SWITCHES.items():
         if variables.get(switch):
-            tell(f"Accelerate uses {method} only on GPUs. On these CPU ranks each will hold the whole model.")
+            logger.warning(
+                f"Accelerate uses {method} only on GPUs. On these CPU ranks each will hold the whole model."
+            )
     kept = {name: value for name, value in variables.items() if name not in _SHARDING_SWITCHES}
     return kept | {"ACCELERATE_USE_CPU": "true"}
 

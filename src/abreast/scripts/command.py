@@ -16,12 +16,13 @@ from abreast.cluster.host import nearest_existing
 from abreast.errors import UsageError, did_you_mean
 from abreast.launcher import Nodes, explained, join_job
 from abreast.launcher.rendezvous.join import describe_devices
-from abreast.options import resolve
+from abreast.notices import logger
+from abreast.options import resolve_quietly
 from abreast.ownership.ledger import Ledger
 from abreast.ownership.names import rank_logs
 from abreast.scripts.accelerate import AccelerateConfig, device_variables
 from abreast.scripts.main_module import UserScript, run_as_main
-from abreast.scripts.supervise import run_with_restarts, tell
+from abreast.scripts.supervise import run_with_restarts
 
 LOGS_FOLDER = "abreast-runs"
 LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "deepspeed")
@@ -32,14 +33,14 @@ def run_script(
 ) -> None:
     _require_runnable(program)
     config = AccelerateConfig(config_file) if config_file else None
-    given, _ = resolve(config.launch_options() if config else {}, flags)
+    given = resolve_quietly(config.launch_options() if config else {}, flags)
     if config:
         config.choose_gpus()
     variables = config.variables() if config else {}
-    with join_job(given, tell) as (options, nodes):
+    with join_job(given) as (options, nodes):
         assert options.devices
         use_gpus, world_size = not options.use_cpu, options.devices * nodes.count
-        variables = device_variables(variables, use_gpus, world_size, lambda text: tell(text, nodes))
+        variables = device_variables(variables, use_gpus, world_size)
         folder = _output_folder(output_dir, program, nodes)
         logs = folder / "logs"
 
@@ -50,7 +51,7 @@ def run_script(
         variables |= sharing_variables(owner)  # the script may train into this folder
         with nodes.holding(locked_folder(folder, owner)), explained(folder):
             _claim_logs(folder, world_size, nodes)
-            tell(f"{describe_devices(world_size, use_gpus)}. Every rank's output is in {logs}", nodes)
+            logger.info(f"{describe_devices(world_size, use_gpus)}. Every rank's output is in {logs}")
             run_with_restarts("script", make_call, options, nodes, variables, logs)
 
 

@@ -13,8 +13,9 @@ from abreast.checkpoints.locks import process_owner, sharing_variables
 from abreast.closed_output import discard_closed_output
 from abreast.errors import AbreastError, JobError, UsageError, did_you_mean
 from abreast.launcher import Interrupted, join_job, own_exception
+from abreast.options import resolve_quietly
 from abreast.scripts.references import may_use
-from abreast.scripts.supervise import run_with_restarts, tell
+from abreast.scripts.supervise import run_with_restarts
 
 T = TypeVar("T")
 
@@ -32,15 +33,14 @@ def launch_function(function: Callable[..., T], args: Sequence[Any], **launch_op
 
 def _launch(function: Callable[..., T], args: Sequence[Any], launch_options: dict[str, Any]) -> list[T]:
     # Workers import this module too, and have no use for pydantic.
-    from abreast.options import resolve
     from abreast.scripts.accelerate import device_variables
 
     _require_launchable(function, launch_options)
     call = _call, function, tuple(args), not may_use(function, args, "init_process_group")
-    with join_job(resolve(launch_options)[0], tell) as (options, nodes):
+    with join_job(resolve_quietly(launch_options)) as (options, nodes):
         assert options.devices
         world_size = options.devices * nodes.count
-        variables = device_variables({}, not options.use_cpu, world_size, lambda text: tell(text, nodes))
+        variables = device_variables({}, not options.use_cpu, world_size)
         variables |= sharing_variables(process_owner())  # the function may go on from an Engine of ours
         logs = Path(tempfile.mkdtemp(prefix="abreast-logs-"))
         with contextlib.ExitStack() as removal:

@@ -21,9 +21,9 @@ from abreast.launcher import Launch, join_job, own_exception
 from abreast.launcher.caller import first_rank, only_rank
 from abreast.launcher.failures.report import failure_info
 from abreast.launcher.workers.standing import StandingWorkers
-from abreast.options import resolve
+from abreast.options import resolve_quietly
 from abreast.scripts.accelerate import device_variables
-from abreast.scripts.supervise import show_event, tell
+from abreast.scripts.supervise import show_event
 
 _in_a_call = threading.Lock()
 
@@ -35,7 +35,7 @@ class WorkerPool:
     """
 
     def __init__(self, preload: Sequence[str] = (), **options: Any) -> None:
-        self._preload, self._given, self._options = preload, options, resolve(options)[0]
+        self._preload, self._given, self._options = preload, options, resolve_quietly(options)
         if self._options.max_restarts:
             raise UsageError("max_restarts cannot restart this process. Start the script with `abreast run`.")
         self._lone_node: Launch | None = None
@@ -89,10 +89,10 @@ class WorkerPool:
         if self._lone_node:
             yield self._lone_node
             return
-        with join_job(self._options, tell) as (options, nodes):
+        with join_job(self._options) as (options, nodes):
             assert options.devices
             use_gpus, size = not options.use_cpu, options.devices * nodes.count
-            variables = device_variables({}, use_gpus, size, tell) | sharing_variables(process_owner())
+            variables = device_variables({}, use_gpus, size) | sharing_variables(process_owner())
             launch = Launch(options.devices, use_gpus, Path(), variables, 0, nodes, options.ddp_timeout)
             self._lone_node = launch if nodes.count == 1 else None
             yield launch

@@ -1,29 +1,20 @@
-"""Runs the user's code on the workers, restarts it after a failure, and prints notices about it."""
+"""Runs the user's code on the workers, restarts it after a failure, and logs notices about it."""
 
-import contextlib
 import functools
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from abreast.cluster.mailbox import Event
 from abreast.cluster.signals import SECONDS_TO_SAVE
-from abreast.errors import JobError, printable
+from abreast.errors import JobError
 from abreast.launcher import Launch, Nodes, run_workers
 from abreast.launcher.failures.report import failure_info
 from abreast.launcher.workers.process import Code
-from abreast.redaction import redact
+from abreast.notices import ON_EVERY_RANK, logger
 
 if TYPE_CHECKING:
     from abreast.options.settings import LaunchOptions
-
-
-def tell(text: str, nodes: Nodes | None = None) -> None:
-    """Print a notice to stderr. With `nodes`, only one of the commands that share a terminal does."""
-    if nodes is None or nodes.shows_output:
-        with contextlib.suppress(OSError):  # the job goes on after its terminal has closed
-            print(f"abreast: {printable(redact(text))}", file=sys.stderr, flush=True)
 
 
 def run_with_restarts(
@@ -47,15 +38,19 @@ def run_with_restarts(
             info = failure_info(error)
             if info is None or info.was_signalled:  # a node has gone, or we were asked to stop
                 raise
-            tell(f"{error}\nRestart {restarts + 1} of {options.max_restarts}.", nodes)
+            logger.warning(f"{error}\nRestart {restarts + 1} of {options.max_restarts}.")
     return run(launch, *make_call(options.max_restarts))
 
 
 def show_event(nodes: Nodes, event: Event) -> None:
     match event["kind"]:
         case "warning":
-            tell(f"{'final warning' if event.get('is_final') else 'warning'}: {event['text']}", nodes)
+            text = f"{'final warning' if event.get('is_final') else 'warning'}: {event['text']}"
         case "hang":
-            tell(f"is the job stuck?\n{event['text']}", nodes)
+            text = f"is the job stuck?\n{event['text']}"
         case "stopping":
-            tell(f"{event['signal']} is passed on to the script. A second one ends it at once.", nodes)
+            text = f"{event['signal']} is passed on to the script. A second one ends it at once."
+        case _:
+            return
+    if nodes.shows_output:
+        logger.warning(text, extra=ON_EVERY_RANK)

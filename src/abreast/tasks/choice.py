@@ -9,6 +9,7 @@ from abreast.data import Table
 from abreast.data.concat_table import unlike_headers_error
 from abreast.errors import UsageError
 from abreast.models.multimodal import whole_causal_class
+from abreast.notices import logger
 from abreast.options import Settings, TaskName
 from abreast.tasks.base import Task
 from abreast.tasks.causal_lm import CausalLM
@@ -55,10 +56,10 @@ _IDLE_OUTSIDE: dict[str, tuple[TaskName, ...]] = {
 
 def choose_task(
     settings: Settings, config: Any, table: Table | None, classes: Sequence[str] = ()
-) -> tuple[type[Task], list[str]]:
-    """The task, and notices about options that mean nothing to it. `classes` are those of a model object."""
+) -> type[Task]:
+    """Return the task, and check the options against it. `classes` are those of a model object."""
     if settings.task and ":" in settings.task:
-        return load_task(settings.task), []
+        return load_task(settings.task)
     refuse_speech_model(settings, config)
     shapes = [] if table is None else table.by_shape()
     if classes:
@@ -69,7 +70,9 @@ def choose_task(
         )
         for shape in shapes:
             refuse_missing_task(settings, config, shape, task.name)
-        return _for_its_labels(task, settings, config, shapes), _idle_options(settings, task)
+        chosen = _for_its_labels(task, settings, config, shapes)
+        _check_options(settings, task)
+        return chosen
     own_code = getattr(config, "auto_map", None) or {}
     possible = [
         task
@@ -96,12 +99,15 @@ def choose_task(
     expected = settings.task or _task_of_model(settings, config, possible).name
     asked = {task_of_data(settings, config, shape, expected) for shape in shapes}
     if len(asked) == 1 and (of_data := by_name.get(asked.pop() or "")):
-        return of_data, _idle_options(settings, of_data)
+        _check_options(settings, of_data)
+        return of_data
     for shape in shapes:
         refuse_missing_task(settings, config, shape, expected)
     chosen = by_name[settings.task] if settings.task else _infer_from_all(settings, config, shapes, possible)
     chosen = _for_its_labels(chosen, settings, config, shapes)
-    return chosen, _idle_options(settings, chosen) + _unread_columns(settings, table, chosen)
+    _check_options(settings, chosen)
+    _warn_of_unread_columns(settings, table, chosen)
+    return chosen
 
 
 def _for_its_labels(task: type[Task], settings: Settings, config: Any, shapes: list[Table]) -> type[Task]:
@@ -129,14 +135,15 @@ def _has_class_columns(settings: Settings, table: Table) -> bool:
     return bool(columns) and bool(settings.task or not has_other_label(table, columns))
 
 
-def _unread_columns(settings: Settings, table: Table | None, task: type[Task]) -> list[str]:
+def _warn_of_unread_columns(settings: Settings, table: Table | None, task: type[Task]) -> None:
     """Labels under an unusual name would otherwise lead, without a word, to a task that has none."""
     if settings.task or task not in (MaskedLM, PermutationLM) or table is None or holds_ids(table, settings):
-        return []
+        return
     hint = f"No column of {table.name} has a usual name for labels, so the task is {task.name}."
     if indicator_columns(table):
         hint += " To predict all its columns of 0 and 1, give --task classification."
-    return [f"{hint} To predict a column, give --target_column."] if len(table.columns) > 1 else []
+    if len(table.columns) > 1:
+        logger.warning(f"{hint} To predict a column, give --target_column.")
 
 
 def _task_of_object(settings: Settings, config: Any, classes: Sequence[str]) -> type[Task]:
@@ -160,19 +167,16 @@ def _task_of_object(settings: Settings, config: Any, classes: Sequence[str]) -> 
     return fitting[0]
 
 
-def _idle_options(settings: Settings, task: type[Task]) -> list[str]:
+def _check_options(settings: Settings, task: type[Task]) -> None:
     for option, tasks in _ONLY_FOR.items():
         if getattr(settings, option) and task.name not in tasks:
             raise UsageError(
                 f"{option} is for {' and '.join(tasks)}, and the task is {task.name}. Remove it, "
                 "or give --task."
             )
-    idle = [
-        option
-        for option, tasks in _IDLE_OUTSIDE.items()
-        if option in settings.model_fields_set and task.name not in tasks
-    ]
-    return [f"{option} has no effect on {task.name}." for option in idle]
+    for option, tasks in _IDLE_OUTSIDE.items():
+        if option in settings.model_fields_set and task.name not in tasks:
+            logger.warning(f"{option} has no effect on {task.name}.")
 
 
 def _task_of_model(settings: Settings, config: Any, possible: list[type[Task]]) -> type[Task]:

@@ -19,6 +19,7 @@ from abreast.fast_paths.sequence_bounds import SequenceBounds
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.fast_paths.unpadded_model import sequence_means
 from abreast.models.embedder import Embedder
+from abreast.notices import logger
 from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.base import Evaluation, Evaluator
 from abreast.tasks.examples import Example, Examples
@@ -47,19 +48,18 @@ class Embedding(TextTask):
     def step_loss(self) -> "Embedding":
         return self
 
-    def follow(self, embedder: Embedder) -> list[str]:
-        """Read and pool as the model's own files say, unless the settings say otherwise. Return notices."""
+    def follow(self, embedder: Embedder) -> None:
+        """Read and pool as the model's own files say, unless the settings say otherwise."""
         settings, vocabulary = self.settings, self.vocabulary
         is_prefix_given = settings.source_prefix or "source_prefix" in settings.model_fields_set
         self.embedder = embedder.with_query_prompt(settings.source_prefix) if is_prefix_given else embedder
         if embedder.max_length and not settings.max_length:
             vocabulary.max_length = min(embedder.max_length, vocabulary.positions or embedder.max_length)
         query, document = self.embedder.prompts
-        if not any(embedder.prompts) or not (query or document):
-            return []
-        return [
-            f"The model's prompts are used: {query!r} before an anchor, and {document!r} before the rest."
-        ]
+        if any(embedder.prompts) and (query or document):
+            logger.warning(
+                f"The model's prompts are used: {query!r} before an anchor, and {document!r} before the rest."
+            )
 
     def cache_key(self) -> Any:
         return [self.embedder.prompts, self.embedder.lower_case]

@@ -13,7 +13,7 @@ from abreast.checkpoints.store import CheckpointStore
 from abreast.cluster.ranks import join_ranks
 from abreast.doctor.gpu_check.cases import Case
 from abreast.engine.engine import Engine
-from abreast.options import resolve
+from abreast.options import resolve_quietly
 from abreast.planner.hardware import find_hardware
 from abreast.run.identity import run_record
 from abreast.run.prepare import prepare_job
@@ -45,8 +45,8 @@ class PreparedRun:
         join_ranks()  # before the plan tries an optimizer, or `abreast run` would warn that nobody joined
         options = options | case.options | {"output_dir": rank.output_dir(case)}
         # The ranks may share one card, and `find_hardware` refuses more devices than there are cards.
-        one_device = find_hardware(resolve(options | {"devices": 1})[0])
-        settings, _ = resolve(options | {"devices": rank.count})
+        one_device = find_hardware(resolve_quietly(options | {"devices": 1}))
+        settings = resolve_quietly(options | {"devices": rank.count})
         job = prepare_job(settings, replace(one_device, devices_per_node=rank.count))
         folder = RunFolder(settings.output_dir)
         folder.path.mkdir(parents=True, exist_ok=True)
@@ -58,7 +58,7 @@ class PreparedRun:
 
     def loop(self) -> TrainingRun:
         """Build the model, try the fast paths and build the engine."""
-        return TrainingRun(self._attempt, _log_notice)
+        return TrainingRun(self._attempt, lambda event: None)
 
     def train(self) -> dict[str, Any]:
         """Return the summary."""
@@ -69,8 +69,3 @@ def summary_of(engine: Engine) -> dict[str, Any]:
     """Return how an engine runs, under the names of `summary.json`."""
     runner = engine.runner
     return {"precision": runner.mechanics.precision, **asdict(runner.layout), "fast_paths": engine.fast_paths}
-
-
-def _log_notice(event: dict[str, Any]) -> None:
-    if event["kind"] == "notice":
-        print(event["text"], flush=True)

@@ -14,6 +14,7 @@ from abreast.launcher.rendezvous.discovery import JoinTimeout, find_master
 from abreast.launcher.rendezvous.messages import HASTY_CLOSE_SECONDS, READY, MessageLog, StoreMessageLog
 from abreast.launcher.rendezvous.nodes import FAILED, Member, Nodes, departure, wait_until
 from abreast.launcher.rendezvous.remote_error import RemoteError, safe_text
+from abreast.notices import logger
 
 LOST_SECONDS = 30.0
 QUIET_SECONDS = 1.0
@@ -28,7 +29,6 @@ def connect_nodes(
     master_addr: str | None,
     master_port: int | None,
     join_seconds: float,
-    on_wait: Callable[[str], None] = lambda line: None,
     *,
     task: SchedulerTask | None = None,
     lost_seconds: float = LOST_SECONDS,
@@ -47,7 +47,7 @@ def connect_nodes(
     if not master_addr:
         raise UsageError("Several nodes need master_addr, the address of node 0 as every node reaches it.")
 
-    timeout = JoinTimeout(join_seconds, QUIET_TASK_SECONDS if task else QUIET_SECONDS, on_wait)
+    timeout = JoinTimeout(join_seconds, QUIET_TASK_SECONDS if task else QUIET_SECONDS)
     host, noun = (task.host, "task") if task else (socket.gethostname(), "node")
     log: StoreMessageLog | None = None
     close_seconds = HASTY_CLOSE_SECONDS
@@ -101,7 +101,7 @@ class _Arrivals:
         self._log.post(ARRIVED, self._own)
         wait_until(has_waited(min(timeout.quiet_seconds, limit)))
         if not self._is_complete():
-            timeout.on_wait(f"Waiting up to {limit:g} s for {self._missing()} to arrive at {master}.")
+            logger.warning(f"Waiting up to {limit:g} s for {self._missing()} to arrive at {master}.")
             wait_until(has_waited(limit))
         if not self._is_complete():
             problem = (

@@ -18,6 +18,7 @@ from abreast.cluster.schedulers import SchedulerTask
 from abreast.errors import UsageError
 from abreast.launcher.rendezvous.addresses import Master, PortInUse
 from abreast.launcher.rendezvous.nodes import wait_until
+from abreast.notices import logger
 
 T = TypeVar("T")
 
@@ -32,8 +33,7 @@ POLL_SECONDS = 0.02
 class JoinTimeout:
     seconds: float
     quiet_seconds: float
-    """How long to wait before `on_wait` is told."""
-    on_wait: Callable[[str], None]
+    """How long to wait before the user is told."""
 
 
 @contextlib.contextmanager
@@ -77,7 +77,7 @@ def _await(find: Callable[[], T], what: str, timeout: JoinTimeout) -> T | None:
     found = wait_until(find, RETRY_SECONDS, deadline=start + min(timeout.quiet_seconds, timeout.seconds))
     if found or time.monotonic() >= start + timeout.seconds:
         return found
-    timeout.on_wait(f"Waiting up to {timeout.seconds:g} s for {what}.")
+    logger.warning(f"Waiting up to {timeout.seconds:g} s for {what}.")
     return wait_until(find, RETRY_SECONDS, deadline=start + timeout.seconds)
 
 

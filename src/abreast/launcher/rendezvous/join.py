@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
@@ -15,45 +15,45 @@ from abreast.errors import UsageError
 from abreast.launcher.rendezvous.addresses import LOOPBACK_ADDRESS, is_loopback, require_interfaces
 from abreast.launcher.rendezvous.connect import connect_nodes
 from abreast.launcher.rendezvous.nodes import Nodes
+from abreast.notices import collected, logger, muted, warn_all
 
 if TYPE_CHECKING:
     from abreast.options.settings import LaunchOptions
 
 Options = TypeVar("Options", bound="LaunchOptions")
-Tell = Callable[[str], None]
 
 FEW_CORES = 2  # for one worker: it may be a single core's two threads
 
 
 @contextlib.contextmanager
-def join_job(options: Options, tell: Tell) -> Iterator[tuple[Options, Nodes]]:
+def join_job(options: Options) -> Iterator[tuple[Options, Nodes]]:
     """Connect to the job's other commands. Yield the options, with this one's place filled in, and the nodes.
 
     Then `nodes` and `node_rank` count commands, `devices` is how many workers this one is to start, and
-    `use_cpu` says whether they go without GPUs.
+    `use_cpu` says whether they go without GPUs. Of the commands that share a terminal, one logs notices.
     """
     task = find_task(os.environ)
     if task and task.count == 1 and options.nodes > 1:
         task = None  # the user starts each node with a command of its own
-    with _connect(options, task, tell) as nodes:
+    with _connect(options, task) as nodes:
         from abreast.cluster.devices import count_devices  # imports torch, which workers need not
 
-        notices: list[str] = []
         hidden_gpus: list[str] = []
-        if task:
-            devices, use_gpus, hidden_gpus = _place_task(options, task, nodes, notices)
-        else:
-            devices, use_gpus = count_devices(options.devices, options.use_cpu)
-        if not is_loopback(nodes.members[nodes.rank].address):
-            require_interfaces(os.environ, use_gpus)
-        notices += _configure_nccl(nodes, devices if use_gpus else 0, hidden_gpus)
-        for notice in notices if nodes.shows_output else []:
-            tell(notice)
+        with collected() as notices:  # it is not known yet whether this command shows its output
+            if task:
+                devices, use_gpus, hidden_gpus = _place_task(options, task, nodes)
+            else:
+                devices, use_gpus = count_devices(options.devices, options.use_cpu)
+            if not is_loopback(nodes.members[nodes.rank].address):
+                require_interfaces(os.environ, use_gpus)
+            _configure_nccl(nodes, devices if use_gpus else 0, hidden_gpus)
         place: dict[str, object] = {"nodes": nodes.count, "node_rank": nodes.rank, "devices": devices}
         place["use_cpu"] = not use_gpus
         if nodes.count > 1:
             place["master_addr"] = nodes.members[0].address
-        yield options.model_copy(update=place), nodes
+        with muted(not nodes.shows_output):
+            warn_all(notices)
+            yield options.model_copy(update=place), nodes
 
 
 def describe_devices(count: int, use_gpus: bool) -> str:
@@ -65,11 +65,11 @@ def _count(count: int, noun: str, plural_ending: str = "s") -> str:
 
 
 def _connect(
-    options: "LaunchOptions", task: SchedulerTask | None, tell: Tell
+    options: "LaunchOptions", task: SchedulerTask | None
 ) -> contextlib.AbstractContextManager[Nodes]:
     if task is None:
         place = options.nodes, options.node_rank, options.master_addr, options.master_port
-        return connect_nodes(*place, options.join_timeout, tell)
+        return connect_nodes(*place, options.join_timeout)
     master = LOOPBACK_ADDRESS if task.is_one_host else options.master_addr or task.master
     if master is None:
         raise UsageError(f"{task.scheduler} does not say where task 0 runs. Give that host as master_addr.")
@@ -78,12 +78,10 @@ def _connect(
         raise UsageError(
             f"master_port is {port}, which {task.scheduler} uses itself. Leave it out to get a free one."
         )
-    return connect_nodes(task.count, task.rank, master, port, options.join_timeout, tell, task=task)
+    return connect_nodes(task.count, task.rank, master, port, options.join_timeout, task=task)
 
 
-def _place_task(
-    options: "LaunchOptions", task: SchedulerTask, nodes: Nodes, notices: list[str]
-) -> tuple[int, bool, list[str]]:
+def _place_task(options: "LaunchOptions", task: SchedulerTask, nodes: Nodes) -> tuple[int, bool, list[str]]:
     """Divide the hosts among the tasks.
 
     Returns this one's number of workers, whether they have GPUs, and the GPUs that only its neighbours see.
@@ -109,22 +107,22 @@ def _place_task(
             )
 
     each = " each" if task.count > 1 else ""
-    notices.append(f"Recognised {task.scheduler}: {shape}, with {describe_devices(devices, use_gpus)}{each}.")
+    logger.warning(f"Recognised {task.scheduler}: {shape}, with {describe_devices(devices, use_gpus)}{each}.")
     if task.idle:
-        notices.append(task.idle)
+        logger.warning(task.idle)
     if not given and (idle := assignment.idle_gpus(devices)):
-        notices.append(f"{idle} GPU(s) of this node stand idle. To use them, start one task for each GPU.")
+        logger.warning(f"{idle} GPU(s) of this node stand idle. To use them, start one task for each GPU.")
     cores = placement.cores or 1
     is_confined = 2 * cores * placement.tasks_per_host <= (os.cpu_count() or 1)
     if task.more_cores and is_confined and cores <= FEW_CORES * devices:
-        notices.append(
+        logger.warning(
             f"A task has {cores} of this node's {os.cpu_count()} cores. {task.more_cores} for more."
         )
     return devices, use_gpus, assignment.hidden_gpus
 
 
-def _configure_nccl(nodes: Nodes, gpus: int, hidden_gpus: list[str]) -> list[str]:
-    """Give the workers of all nodes the same NCCL settings, and return notices about them."""
+def _configure_nccl(nodes: Nodes, gpus: int, hidden_gpus: list[str]) -> None:
+    """Give the workers of all nodes the same NCCL settings, and warn of hazards."""
     from abreast.cluster.drivers import can_open, has_geforce
 
     is_isolated = bool(hidden_gpus) and not can_open(hidden_gpus)
@@ -132,6 +130,6 @@ def _configure_nccl(nodes: Nodes, gpus: int, hidden_gpus: list[str]) -> list[str
     free, geforce, isolated = zip(*nodes.gather(own), strict=True)
     tasks = nodes.placement.tasks_per_host
     links = Links(gpus * tasks, nodes.count > tasks, min(free), any(geforce), any(isolated))
-    variables, notices = nccl_settings(links, os.environ)
+    variables = nccl_settings(links, os.environ)
     nodes.placement = replace(nodes.placement, variables={**nodes.placement.variables, **variables})
-    return [*notices, *map(str, nccl_hazards(links.gpus_per_host, links.spans_hosts))]
+    warn_all(map(str, nccl_hazards(links.gpus_per_host, links.spans_hosts)))

@@ -7,6 +7,7 @@ from typing import Any
 
 from abreast.errors import UsageError
 from abreast.models.vocabulary import ModelVocabulary, Positions, positions_of
+from abreast.notices import logger
 from abreast.options import Settings
 
 _USUAL_BLOCK_LENGTH, _USUAL_TARGET_LENGTH = 1024, 128
@@ -20,7 +21,6 @@ class Vocabulary(ModelVocabulary):
                 if (value := getattr(tokenizer, name)) is not None:
                     setattr(config if config.is_encoder_decoder else config.get_text_config(), name, value)
         super().__init__(config, tokenizer)
-        self.notices: list[str] = []
         stated = getattr(tokenizer, "model_max_length", 0)
         inputs, targets = (positions_of(self._config, side, stated) for side in ("encoder", "decoder"))
         self.max_length = self._limited(settings, "max_length", inputs)
@@ -38,9 +38,7 @@ class Vocabulary(ModelVocabulary):
         if not positions.is_hard_limit or length <= positions.tokens:
             return length
         if option in settings.model_fields_set:
-            self.notices.append(
-                f"{option} is {positions.tokens}, not {length}: the model has no more positions."
-            )
+            logger.warning(f"{option} is {positions.tokens}, not {length}: the model has no more positions.")
         return positions.tokens
 
     @property
