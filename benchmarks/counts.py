@@ -97,7 +97,7 @@ def attempt_for(workload: Workload, mechanics: dict, folder: Path) -> Attempt:
     options |= {"learning_rate": LEARNING_RATE, "devices": RANKS, "save_strategy": "no", "output_dir": folder}
     if workload.lora_r:
         options |= {"lora_r": workload.lora_r, "lora_alpha": LORA_ALPHA, "lora_target_modules": "all-linear"}
-    settings, _ = resolve(options | mechanics | {"compile": False})  # the simulator has no Triton
+    settings = resolve(options | mechanics | {"compile": False})  # the simulator has no Triton
     job = prepare_job(settings, find_hardware(settings))
     return Attempt(job, job.plan.layout, {}, CheckpointStore(settings.output_dir), None)
 

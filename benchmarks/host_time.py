@@ -85,7 +85,7 @@ def trainer_steps(model, rows, folder, given):
 
 def abreast_steps(options, compiles, given):
     """The same for abreast's whole loop, with its hooks."""
-    settings, _ = resolve(options | {"compile": compiles, "precision": given.precision})
+    settings = resolve(options | {"compile": compiles, "precision": given.precision})
     job = prepare_job(settings, find_hardware(settings))
     attempt = Attempt(job, job.plan.layout, {}, CheckpointStore(settings.output_dir), None)
     with mock.patch.object(PerExampleDropout, "unsupported_reason", return_value="a GPU draws torch's masks"):

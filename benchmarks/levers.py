@@ -42,7 +42,7 @@ def main() -> None:
         rows = Path(scratch, "rows.jsonl")
         workload.write_sample(DATA, given.steps, 0, rows)
         alone = {"devices": 1, "batch_size": workload.batch_size // 2, "output_dir": scratch}
-        settings, _ = resolve(workload.options(str(rows)) | alone)
+        settings = resolve(workload.options(str(rows)) | alone)
         job = prepare_job(settings, find_hardware(settings))
         loop = TrainingRun(
             Attempt(job, job.plan.layout, {}, CheckpointStore(Path(scratch)), None), lambda event: None

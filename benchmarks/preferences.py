@@ -48,7 +48,7 @@ def with_abreast(pairs: list[dict], folder: Path, precision: str) -> float:
         "max_length": MAX_LENGTH,
         "devices": 1,
     }
-    settings, _ = resolve(options | {"output_dir": folder, "precision": precision, "num_train_epochs": 1})
+    settings = resolve(options | {"output_dir": folder, "precision": precision, "num_train_epochs": 1})
     job = prepare_job(settings, find_hardware(settings))
     assert len(job.stores["train"]) == len(pairs), "both must train on every pair"
     loop = TrainingRun(Attempt(job, job.plan.layout, {}, CheckpointStore(folder), None), lambda event: None)

@@ -30,7 +30,7 @@ def prepare(file: str) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     started = time.perf_counter()
-    settings, _ = resolve({"model": "distilbert/distilbert-base-uncased", "train_file": file})
+    settings = resolve({"model": "distilbert/distilbert-base-uncased", "train_file": file})
     job = prepare_job(settings, find_hardware(settings))
     print(json.dumps([len(job.stores["train"]), time.perf_counter() - started, peak / 2**20]))
 

@@ -41,7 +41,7 @@ def simulate(population, ranks, per_rank, fixed_cost):
 
 def main() -> int:
     workload = WORKLOADS["causal-lm"]
-    settings, _ = resolve(workload.options(str(DATA / workload.file)))
+    settings = resolve(workload.options(str(DATA / workload.file)))
     job = prepare_job(settings, find_hardware(settings))
     model = build_meta_model(job.model_spec, "bf16")
     paths = expected_fast_paths(setup_for(model, job.task, GPU, "bf16", job.plan.layout))

@@ -65,7 +65,7 @@ def _prepare(workload: Workload, precision: str, folder: Path) -> Job:
         # LoRA on random weights is refused, so the plan is made for a model whose weights are never read.
         options["model"] = options["config_name"]
         options |= {"lora_r": workload.lora_r, "lora_alpha": LORA_ALPHA, "lora_target_modules": "all-linear"}
-    settings, _ = resolve(options)
+    settings = resolve(options)
     job = prepare_job(settings, find_hardware(settings))
     without_weights = job.model_spec.settings.model_copy(update={"model": None})
     return replace(job, model_spec=replace(job.model_spec, settings=without_weights))

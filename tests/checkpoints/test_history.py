@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from support.notices import with_notices
 
 from abreast.checkpoints import history
 from abreast.checkpoints.history import HistoryParts, read_history
@@ -58,15 +59,15 @@ def test_checkpoints_share_their_history_and_each_can_be_copied_alone(store, tmp
     own = [file for file in store.folder(20_003).iterdir() if file.stat().st_nlink == 1]
     assert sum(file.stat().st_size for file in own) < 3000
     copy = SingleCheckpoint(shutil.copytree(store.folder(20_002), tmp_path / "copy"))
-    assert read_history(copy, 0, tmp_path / "metrics.jsonl") == (ENTRIES[:20_002], [])
+    assert with_notices(read_history, copy, 0, tmp_path / "metrics.jsonl") == (ENTRIES[:20_002], [])
 
 
 def test_a_damaged_part_costs_no_checkpoint_and_is_made_again_if_it_can_be(store, tmp_path):
     next(store.folder(20_003).glob("history-0-*")).write_text("[]")
     folder = RunFolder(tmp_path)
     assert store.fetch(20_003)
-    entries, [notice] = read_history(store, 20_003, folder.metrics)
+    entries, [notice] = with_notices(read_history, store, 20_003, folder.metrics)
     assert entries == ENTRIES[8192:]
     assert "lacks 8,192 earlier lines" in notice
     folder.restart_metrics(ENTRIES)
-    assert read_history(store, 20_003, folder.metrics) == (ENTRIES, [])
+    assert with_notices(read_history, store, 20_003, folder.metrics) == (ENTRIES, [])

@@ -49,18 +49,18 @@ def test_timed_checkpoints_outlast_the_higher_steps_of_another_run(run, tmp_path
     assert CheckpointStore(tmp_path).steps() == [9, 8, 3, 2]
 
 
-def test_damaged_checkpoints_are_passed_over_and_those_of_others_refused(run, tmp_path):
+def test_damaged_checkpoints_are_passed_over_and_those_of_others_refused(run, tmp_path, caplog):
     run([1, 2, 3])
-    store, notices = CheckpointStore(tmp_path), []
+    store = CheckpointStore(tmp_path)
     (store.folder(3) / "manifest.json").write_text("{")
     next(store.folder(2).glob("shard-*")).write_bytes(b"")
-    assert newest_checkpoint(store, TRAINER, notices.append).step == 1
-    assert [f"step-{step} is damaged" in text for step, text in zip((3, 2), notices, strict=True)] == [
-        True
-    ] * 2
+    assert newest_checkpoint(store, TRAINER).step == 1
+    assert [
+        f"step-{step} is damaged" in text for step, text in zip((3, 2), caplog.messages, strict=True)
+    ] == [True] * 2
     for front_end in (TRAIN, ENGINE):
         with pytest.raises(UsageError, match=f"belongs to abreast's Trainer, not to {front_end}"):
-            newest_checkpoint(store, front_end, notices.append)
+            newest_checkpoint(store, front_end)
     store.folder(1).rename(store.folder(5))
     with pytest.raises(UsageError, match="step-5 holds step 1"):
-        newest_checkpoint(store, TRAINER, notices.append)
+        newest_checkpoint(store, TRAINER)

@@ -4,10 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.notices import notices_of
 
 from abreast.cluster import host
 from abreast.cluster.devices import DeviceKind, count_devices
-from abreast.cluster.precision import choose_precision, tf32_notices
+from abreast.cluster.precision import choose_precision, warn_without_tf32
 from abreast.errors import UsageError
 from abreast.launcher import join_job
 from abreast.options import Settings
@@ -68,7 +69,7 @@ def install(monkeypatch, nvidia_smi):
 
 
 def nccl_variables():
-    with join_job(LaunchOptions(), print) as (_, nodes):
+    with join_job(LaunchOptions()) as (_, nodes):
         return nodes.placement.variables
 
 
@@ -81,7 +82,7 @@ def test_the_choices_for_two_of_a_card(card, install):
         assert choose_precision("auto", kind)[0] == precision
         assert choose_precision("auto", kind, "t5")[0] == for_t5
         assert kind.has_flash_attention(precision) == has_flash
-        assert bool(tf32_notices(True, kind)) == (precision == "fp16")
+        assert bool(notices_of(warn_without_tf32, True, kind)) == (precision == "fp16")
     assert nccl_variables() == ({"NCCL_P2P_LEVEL": p2p_level} if p2p_level else {})
     assert (local.devices, named.devices, local.has_nvlink) == (2, 2, has_nvlink)
     assert named.capacity_bytes == pytest.approx(local.capacity_bytes, rel=0.02)

@@ -7,6 +7,7 @@ import uuid
 
 import pytest
 import torch
+from support.notices import with_notices
 
 from abreast.cluster import host
 from abreast.cluster.nccl import Links, nccl_settings
@@ -18,6 +19,7 @@ from abreast.launcher.rendezvous import discovery
 from abreast.launcher.rendezvous.addresses import require_interfaces
 from abreast.launcher.rendezvous.discovery import JoinTimeout, find_master
 from abreast.launcher.workers.launch import worker_environment
+from abreast.notices import collected, diverted
 from abreast.options.settings import LaunchOptions
 
 ALONE_UNDER_TORCHRUN = {
@@ -31,11 +33,10 @@ def join(monkeypatch, tmp_path):
     """Returns the options as filled in, what was told, and a worker's variables."""
 
     def join_under(variables, **given):
-        told = []
         with monkeypatch.context() as patch:
             for name, value in variables.items():
                 patch.setenv(name, value)
-            with join_job(LaunchOptions(**given), told.append) as (options, nodes):
+            with collected() as told, join_job(LaunchOptions(**given)) as (options, nodes):
                 launch = Launch(options.devices, not options.use_cpu, tmp_path, nodes=nodes)
                 return options, "\n".join(told), worker_environment(launch, 0, 1, "run")
 
@@ -99,7 +100,7 @@ def test_a_small_dev_shm_gets_sockets_only_if_they_fit(
 
 @pytest.mark.parametrize(("gpus", "free_mib", "warns"), [(1, 16, True), (1, 64, False), (4, 400, True)])
 def test_the_network_between_hosts_needs_dev_shm_too(gpus, free_mib, warns):
-    variables, notices = nccl_settings(Links(gpus, True, free_mib * 2**20, False, False), {})
+    variables, notices = with_notices(nccl_settings, Links(gpus, True, free_mib * 2**20, False, False), {})
     assert (variables, len(notices)) == ({}, warns)
 
 
@@ -179,7 +180,7 @@ def test_two_jobs_that_want_the_same_ports_each_find_their_own(monkeypatch):
 
     def find(rank, job, seconds=60):
         task = SchedulerTask("Slurm", rank, 2, job=job)
-        return find_master(rank, "127.0.0.1", None, task, JoinTimeout(seconds, seconds, print))
+        return find_master(rank, "127.0.0.1", None, task, JoinTimeout(seconds, seconds))
 
     with find(0, "a") as (a, _), find(0, "b") as (b, _):
         with find(1, "a") as (found_a, _), find(1, "b") as (found_b, _):
@@ -201,7 +202,7 @@ def test_a_name_that_comes_late_is_waited_for(monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", once_told)
     task = SchedulerTask("SageMaker", 1, 2, job=uuid.uuid4().hex, names_come_late=True)
-    with find_master(1, "algo-1", 4000, task, JoinTimeout(60, 0, told.append)) as (master, _):
+    with diverted(told.append), find_master(1, "algo-1", 4000, task, JoinTimeout(60, 0)) as (master, _):
         assert master.address == "127.0.0.1"
     assert told == ["Waiting up to 60 s for the name algo-1 to resolve."]
 

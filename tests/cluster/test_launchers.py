@@ -18,6 +18,7 @@ TASK = """
 import json, os, pathlib, psutil
 from abreast.cluster.schedulers import PLACE_VARIABLES
 from abreast.launcher import Launch, join_job, run_workers
+from abreast.notices import shown_by
 from abreast.options.settings import LaunchOptions
 
 def look():
@@ -25,7 +26,7 @@ def look():
     return " ".join(os.environ[name] for name in names), sorted(filter(PLACE_VARIABLES.fullmatch, os.environ))
 
 told = []
-with join_job(LaunchOptions(use_cpu=True), told.append) as (options, nodes):
+with shown_by(told.append), join_job(LaunchOptions(use_cpu=True)) as (options, nodes):
     family = [psutil.Process(), *psutil.Process().children()]
     listening = [at.laddr.ip for each in family for at in each.net_connections() if at.status == "LISTEN"]
     launch = Launch(options.devices, False, pathlib.Path("logs"), nodes=nodes)

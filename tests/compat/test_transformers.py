@@ -36,7 +36,7 @@ def test_checkpointing_runs_a_block_twice_and_gives_no_deprecation_warning(folde
 def test_a_loaded_model_asks_the_hub_for_no_kernels(folder, tmp_path, kernelize):
     rows = tiny.write_jsonl(tmp_path / "train.jsonl", tiny.id_rows("causal-lm", 8))
     job = job_for(model=folder, task="causal-lm", train_file=rows, output_dir=tmp_path / "out")
-    model, _ = build_model(job.model_spec, "fp32", torch.device("cpu"))
+    model = build_model(job.model_spec, "fp32", torch.device("cpu"))
     model.train().eval()
     kernelize.assert_not_called()
 

@@ -36,7 +36,7 @@ def long_tailed(task):
 def decided(folder, model_type, task, precision, dtype=torch.float32, hook=None, **options):
     model_folder = tiny.save_model(folder, model_type, task, **tiny.own_dropout(model_type))
     job = job_for(model=model_folder, task=task, train_file=long_tailed(task), cuda_graphs=True, **options)
-    model = build_model(job.model_spec, "fp32", GPU)[0].to(dtype)
+    model = build_model(job.model_spec, "fp32", GPU).to(dtype)
     if hook:
         find_blocks(model)[0].register_forward_pre_hook(hook)
     setup = setup_for(model, job.task, DeviceKind.local(True), precision, Layout("ddp", 640, graph_pool=True))

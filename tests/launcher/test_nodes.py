@@ -22,6 +22,7 @@ from abreast.launcher import (
     stop_signal,
 )
 from abreast.launcher.rendezvous.remote_error import RemoteError
+from abreast.notices import diverted
 
 pytestmark = pytest.mark.slow
 
@@ -68,7 +69,7 @@ def test_nodes_wait_for_a_late_master_and_a_busy_peer(port, capfd):
     def node(rank):
         assert rank == 1 or waiting.wait(60)
         on_wait = (lambda line: (lines.append(line), waiting.set())) if rank else lambda line: None
-        with connect_nodes(2, rank, "localhost", port, 60, on_wait, lost_seconds=1.5) as nodes:
+        with diverted(on_wait), connect_nodes(2, rank, "localhost", port, 60, lost_seconds=1.5) as nodes:
             time.sleep(2 * rank)
             sockets = [each for child in psutil.Process().children() for each in child.net_connections()]
             return nodes.gather(rank), {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}

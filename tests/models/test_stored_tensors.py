@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 import transformers
 from support import tiny
+from support.notices import notices_of
 from support.running import job_for
 
 import abreast
@@ -48,13 +49,13 @@ def add(folder, more):
 def saved(base, out, rows=ROWS, *, step=0.0, precision="fp32", **options):
     """Move every trainable weight by about `step`, and save. Return the model and the notices."""
     job = job_for(model=str(base), train_file=rows, **options)
-    model, _ = build_model(job.model_spec, precision, torch.device("cpu"))
+    model = build_model(job.model_spec, precision, torch.device("cpu"))
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data += step * torch.randn_like(weight)
     names = names_to_save(model, job.model_spec)
     weights = {name: each for name, each in model.state_dict().items() if names is None or name in names}
-    return model.eval(), save_model(model, weights, job.model_spec, job.task.tokenizer, out)
+    return model.eval(), notices_of(save_model, model, weights, job.model_spec, job.task.tokenizer, out)
 
 
 def load(folder, **options):

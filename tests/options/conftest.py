@@ -2,8 +2,10 @@ import sys
 import types
 
 import pytest
+from support.notices import with_notices
 
 from abreast.cli import main
+from abreast.options import resolve
 
 
 @pytest.fixture
@@ -19,6 +21,6 @@ def training(monkeypatch):
 def from_command_line(training):
     def run(*arguments):
         assert main(["train", *map(str, arguments)]) == 0
-        return training.request
+        return with_notices(resolve, *training.request[0])
 
     return run

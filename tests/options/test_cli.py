@@ -61,7 +61,7 @@ def test_a_refusal_exits_2_before_training(training, capsys, words, message):
 
 
 def raising(error):
-    def run_training(settings, notices):
+    def run_training(layers):
         raise error
 
     return run_training

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from support.notices import with_notices
 
 from abreast.errors import UsageError
 from abreast.options import read_config, resolve
@@ -17,7 +18,7 @@ ZERO_3 = {
 
 def test_a_deepspeed_file_becomes_options_that_flags_override(tmp_path):
     (tmp_path / "zero.json").write_text(json.dumps(ZERO_3))
-    settings, notices = resolve({"deepspeed": str(tmp_path / "zero.json"), "max_grad_norm": 2})
+    settings, notices = with_notices(resolve, {"deepspeed": str(tmp_path / "zero.json"), "max_grad_norm": 2})
 
     assert (settings.strategy, settings.precision, settings.cpu_offload) == ("fsdp", "bf16", False)
     assert (settings.learning_rate, settings.max_grad_norm, settings.batch_size) == (3e-5, 2, 32)
@@ -34,7 +35,7 @@ def test_a_deepspeed_file_becomes_options_that_flags_override(tmp_path):
     ],
 )
 def test_zero_stages(zero, expected):
-    settings, _ = resolve({"deepspeed": {"zero_optimization": zero}})
+    settings = resolve({"deepspeed": {"zero_optimization": zero}})
     assert (settings.strategy, settings.cpu_offload) == expected
 
 
@@ -57,13 +58,13 @@ def test_an_accelerate_file_works_as_the_config_or_as_an_option(tmp_path, text, 
         f"{text}\nnum_processes: 8\nnum_machines: 2\ndebug: false"
     )
     for layer in (read_config(file), {"accelerate_config": file}):
-        settings, _ = resolve(layer)
+        settings = resolve(layer)
         assert (settings.strategy, settings.cpu_offload, settings.precision) == expected
         assert (settings.devices, settings.nodes, settings.batch_size_per_device) == (4, 2, None)
 
 
 def test_the_trainers_fsdp_words():
-    settings, _ = resolve({"fsdp": "full_shard offload auto_wrap"})
+    settings = resolve({"fsdp": "full_shard offload auto_wrap"})
     assert (settings.strategy, settings.cpu_offload) == ("fsdp", True)
 
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
+from support.notices import notices_of, with_notices
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from abreast.errors import UsageError
@@ -94,7 +95,7 @@ def test_an_axolotl_file_from_the_command_line(from_command_line, tmp_path):
     ],
 )
 def test_what_a_recipe_means(layers, expected):
-    settings, _ = resolve(*layers)
+    settings = resolve(*layers)
     assert {name: getattr(settings, name) for name in expected} == expected
 
 
@@ -150,7 +151,7 @@ def test_llama_factorys_data_sets_are_looked_up(tmp_path):
     (tmp_path / "1.json").write_text("[{}, {}]")
     (tmp_path / "2.jsonl").write_text("{}\n{}\n{}\n")
     recipe = FACTORY | {"dataset": "one, two", "dataset_dir": tmp_path, "max_samples": 3}
-    settings, _ = resolve(recipe)
+    settings = resolve(recipe)
     assert settings.train_file == [str(tmp_path / "1.json"), str(tmp_path / "2.jsonl")]
     assert settings.max_train_samples is None
     for change, message in [
@@ -196,7 +197,7 @@ HELD = st.sampled_from([name for name, rule in RULES.items() if isinstance(rule,
 @given(st.sampled_from([AXOLOTL, FACTORY, {}]), st.dictionaries(HELD, NESTED, max_size=2))
 def test_any_nested_value_is_read_or_refused_in_a_sentence(recipe, changes):
     try:
-        lines = resolve(recipe | changes)[1]
+        lines = notices_of(resolve, recipe | changes)
     except UsageError as refusal:
         lines = str(refusal).splitlines()
     assert all(line.endswith((".", "?")) for line in lines)
@@ -205,14 +206,14 @@ def test_any_nested_value_is_read_or_refused_in_a_sentence(recipe, changes):
 def test_streams_and_shares_in_the_terms_of_other_tools(from_command_line):
     two = FACTORY | {"dataset": "a.jsonl,b.jsonl", "streaming": True, "buffer_size": 100}
     interleaved = two | {"mix_strategy": "interleave_over"}
-    assert resolve(interleaved | {"interleave_probs": "0.8,0.2"})[0].train_weights == [0.8, 0.2]
-    assert resolve(interleaved)[0].train_weights == [1, 1]
-    settings, notices = resolve(two | {"interleave_probs": "0.8,0.2"})
+    assert resolve(interleaved | {"interleave_probs": "0.8,0.2"}).train_weights == [0.8, 0.2]
+    assert resolve(interleaved).train_weights == [1, 1]
+    settings, notices = with_notices(resolve, two | {"interleave_probs": "0.8,0.2"})
     assert (settings.streaming, settings.train_weights) == (True, None)
     assert any(notice.startswith("interleave_probs: no effect") for notice in notices)
 
     corpus = [{"path": "org/web", "name": "en", "type": "pretrain", "text_column": "body"}]
-    settings, _ = resolve({"base_model": "m", "pretraining_dataset": corpus})
+    settings = resolve({"base_model": "m", "pretraining_dataset": corpus})
     assert (settings.dataset_name, settings.dataset_config_name) == ("org/web", "en")
     assert (settings.streaming, settings.text_column) == (True, "body")
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
+from support.notices import notices_of, with_notices
 
 from abreast.errors import UsageError
 from abreast.options import require_training_inputs, resolve
@@ -54,7 +55,7 @@ PER_DEVICE, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation
     ],
 )
 def test_layers_add_up(layers, expected):
-    settings, _ = resolve(*layers)
+    settings = resolve(*layers)
     assert {name: getattr(settings, name) for name in settings.model_fields_set} == expected
 
 
@@ -68,18 +69,18 @@ def test_layers_add_up(layers, expected):
     ],
 )
 def test_arguments_in_every_form(written):
-    arguments = resolve({"optim_args": written})[0].optim_args
+    arguments = resolve({"optim_args": written}).optim_args
     assert arguments == {"a": 1, "b": False, "betas": (0.9, 0.95), "c": 1e-3, "d": "gelu"}
 
 
 @pytest.mark.parametrize("written", ["q,v", "q, v", "q v", ["q", "v"], ["q,v"], '["q", "v"]', {"v", "q"}])
 def test_names_in_every_form(written):
-    assert resolve({"lora_r": 1, "lora_target_modules": written})[0].lora_target_modules == ["q", "v"]
+    assert resolve({"lora_r": 1, "lora_target_modules": written}).lora_target_modules == ["q", "v"]
 
 
 @pytest.mark.parametrize("written", ["1.5GiB", "1.5 gi", "1536MiB", 3 * 2**29, 1.5 * 2**30])
 def test_sizes_in_every_form(written):
-    assert resolve({"memory_limit": written})[0].memory_limit == 3 * 2**29
+    assert resolve({"memory_limit": written}).memory_limit == 3 * 2**29
 
 
 @pytest.mark.parametrize("written", ["3", "1,5GB", "3e9", "3 gigs", "-1GB", "lots"])
@@ -94,7 +95,7 @@ def test_rows_in_memory_pass_untouched():
             raise AssertionError("A DataFrame cannot be compared.")
 
     frame, rows = Frame(), [{"text": "a"}]
-    settings, _ = resolve({"model": "m", "train_file": frame, "validation_file": rows})
+    settings = resolve({"model": "m", "train_file": frame, "validation_file": rows})
     require_training_inputs(settings)
     assert settings.train_file is frame
     assert settings.validation_file is rows
@@ -162,12 +163,12 @@ def test_a_refusal_names_the_option_and_the_cause(options, message):
     ],
 )
 def test_nothing_is_ignored_in_silence(options, notice):
-    (line,) = resolve(options)[1]
+    (line,) = notices_of(resolve, options)
     assert line.startswith(notice)
 
 
 def test_derived_settings_are_not_counted_as_given():
-    settings, notices = resolve({"eval_steps": 5, "hub_always_push": False})
+    settings, notices = with_notices(resolve, {"eval_steps": 5, "hub_always_push": False})
     settings = pickle.loads(pickle.dumps(settings))
     assert (settings.eval_strategy, settings.model_fields_set, notices) == ("steps", {"eval_steps"}, [])
 
@@ -182,7 +183,7 @@ def test_derived_settings_are_not_counted_as_given():
     ],
 )
 def test_only_training_needs_its_inputs(options, message):
-    settings, _ = resolve(options)
+    settings = resolve(options)
     with pytest.raises(UsageError, match=message):
         require_training_inputs(settings)
 
@@ -216,7 +217,7 @@ VALUES = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(SCALARS, SCAL
 @given(st.lists(st.dictionaries(st.sampled_from(list(RULES)), VALUES, max_size=2), max_size=2))
 def test_any_value_is_read_or_refused_in_a_sentence(layers):
     try:
-        lines = resolve(*layers)[1]
+        lines = notices_of(resolve, *layers)
     except UsageError as refusal:
         lines = [str(refusal)]
     assert all(line.endswith((".", "?")) and "pydantic" not in line for line in lines)
@@ -227,4 +228,4 @@ def test_any_value_is_read_or_refused_in_a_sentence(layers):
 )
 def test_a_path_may_start_at_the_home_folder(name, monkeypatch):
     monkeypatch.setenv("HOME", "/home/someone")
-    assert getattr(resolve({name: "~/base"})[0], name) == "/home/someone/base"
+    assert getattr(resolve({name: "~/base"}), name) == "/home/someone/base"

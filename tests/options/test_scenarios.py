@@ -4,6 +4,7 @@ import json
 
 import pytest
 import yaml
+from support.notices import with_notices
 from support.scenarios import A, B, C
 
 from abreast.options import require_training_inputs, resolve
@@ -14,7 +15,7 @@ def accept(request, from_command_line, tmp_path):
     def run(text):
         options = yaml.safe_load(text)
         if request.param == "keywords":
-            settings, notices = resolve(options)
+            settings, notices = with_notices(resolve, options)
             require_training_inputs(settings)
         elif request.param == "flags":
             words = [word for name, value in options.items() for word in (f"--{name}", value)]

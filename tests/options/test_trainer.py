@@ -5,6 +5,7 @@ import json
 from typing import get_args
 
 import pytest
+from support.notices import with_notices
 from transformers import SchedulerType, Seq2SeqTrainingArguments, TrainingArguments
 
 from abreast.errors import UsageError
@@ -14,7 +15,7 @@ from abreast.options.settings import Schedule
 
 
 def given(*layers):
-    settings, notices = resolve(*layers)
+    settings, notices = with_notices(resolve, *layers)
     assert not notices
     return settings.model_dump(include=settings.model_fields_set - {"use_cpu"})
 
@@ -35,7 +36,7 @@ def test_the_trainers_defaults_are_ours():
     # In the example scripts these three ask for a stage; abreast runs a stage whenever it has the data.
     stages = {"do_train", "do_eval", "do_predict"}
     theirs = {name: value for name, value in defaults(Seq2SeqTrainingArguments).items() if name not in stages}
-    settings, _ = resolve(theirs)
+    settings = resolve(theirs)
     differences = {name: value for name, value in settings if value != getattr(Settings(), name)}
     assert differences == {"batch_size_per_device": 8, "precision": "fp32"}
 
@@ -71,9 +72,9 @@ def test_what_the_object_derived_does_not_count():
 
 def test_a_saved_object_reads_back():
     arguments = TrainingArguments(use_cpu=True, do_train=True, hub_token="a-secret", max_steps=7)
-    settings, _ = resolve(json.loads(arguments.to_json_string()))
+    settings = resolve(json.loads(arguments.to_json_string()))
     assert (settings.max_steps, settings.token) == (7, None)
-    assert resolve(arguments)[0].token.get_secret_value() == "a-secret"
+    assert resolve(arguments).token.get_secret_value() == "a-secret"
 
 
 def test_an_object_is_refused_like_any_layer():

@@ -81,7 +81,7 @@ def test_a_loss_of_ones_own_is_refused(tmp_path):
 def test_the_trial_finds_a_layer_that_reads_other_tokens(tmp_path):
     folder = tiny.save_model(tmp_path / "model", "llama", "causal-lm")
     job = job_for(model=folder, train_file=tiny.id_rows("causal-lm"), precision="fp32")
-    model, _ = build_model(job.model_spec, "fp32", CPU)
+    model = build_model(job.model_spec, "fp32", CPU)
     setup = setup_for(model, job.task, job.plan.hardware.kind, "fp32", job.plan.layout)
     path = ContextParallel(RowShare(0, 2))
     paths = expected_fast_paths(setup)

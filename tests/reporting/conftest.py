@@ -4,6 +4,7 @@ import pytest
 from support import reported
 from support.trackers import offline_trackers
 
+from abreast.notices import shown_by
 from abreast.reporting import Trackers
 
 
@@ -27,9 +28,7 @@ class Training:
         self.restart(history)
         step = history[-1]["step"] if history else None
         settings = reported.settings(output_dir=self.folder, **options)
-        self.trackers = Trackers(
-            settings, self.folder, callbacks, step, self.told.append, run_id=self.id, plan=reported.PLAN
-        )
+        self.trackers = Trackers(settings, self.folder, callbacks, step, run_id=self.id, plan=reported.PLAN)
         return self.trackers
 
     def restart(self, history):
@@ -45,4 +44,6 @@ class Training:
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # where some trackers write
-    return Training(tmp_path)
+    training = Training(tmp_path)
+    with shown_by(training.told.append):
+        yield training

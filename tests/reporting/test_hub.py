@@ -15,6 +15,7 @@ import yaml
 from huggingface_hub import constants, hf_hub_download
 from support import reported, tiny
 from support.hub import Hub, Repo, running_hub
+from support.notices import notices_of
 from support.reported import SUMMARY
 
 import abreast
@@ -77,7 +78,7 @@ def pushing(out, **options):
 
 
 def push(out, summary=SUMMARY, **options):
-    with HubUploads(pushing(out, **options), out, lambda line: None) as uploading:
+    with HubUploads(pushing(out, **options), out) as uploading:
         return uploading.finish(summary, FACTS)
 
 
@@ -103,13 +104,15 @@ def wait_until(condition):
 
 
 def test_the_check_makes_the_repository_and_says_who_can_see_it(hub, out):
-    (notice,) = check_destinations(pushing(out))
+    (notice,) = notices_of(check_destinations, pushing(out))
     assert notice == f"The model goes to {hub.url}/me/tuned, which is private."
     assert hub.repos["me/tuned"].private
-    assert check_destinations(pushing(out, hub_model_id="open", hub_private_repo=False))[0].endswith(
-        "is public."
+    assert notices_of(check_destinations, pushing(out, hub_model_id="open", hub_private_repo=False))[
+        0
+    ].endswith("is public.")
+    assert notices_of(check_destinations, pushing(out, hub_model_id="open"))[0].endswith(
+        "me/open, which is public."
     )
-    assert check_destinations(pushing(out, hub_model_id="open"))[0].endswith("me/open, which is public.")
 
 
 @pytest.mark.parametrize(
@@ -158,7 +161,7 @@ def test_only_the_model_and_its_card_go_up(hub, out, tmp_path, capfd):
     repo = hub.repos["me/tuned"]
     assert (url, repo.commits) == (f"{hub.url}/me/tuned", ["End of training"])
     assert repo.files == {name: (out / name).read_bytes() for name in [*MODEL, "README.md"]}
-    assert capfd.readouterr() == ("", "")
+    assert capfd.readouterr() == ("", "abreast: Uploading the model to the hub.\n")
     with open(hf_hub_download("me/tuned", "README.md", endpoint=hub.url, cache_dir=tmp_path)) as file:
         _, metadata, text = file.read().split("---\n", 2)
     assert yaml.safe_load(metadata) == {
@@ -211,7 +214,7 @@ def test_a_checkpoint_goes_up_whole_and_without_local_paths(hub, out):
     task = fill(out, {"own.py": ""}) / "own.py"
     recipe = {"task": f"{task}:Own", "settings": {"model": str(out), "source_prefix": "/no_think </a/b>"}}
     state = {"recipe": recipe, "origin": f"{out}/gone", "warnings": [f"A row of {out}/a.csv, line 3."]}
-    with HubUploads(pushing(out, hub_strategy="checkpoint"), out, lambda line: None) as uploading:
+    with HubUploads(pushing(out, hub_strategy="checkpoint"), out) as uploading:
         save_checkpoint(uploading, out, 1, state)
         uploading.finish(SUMMARY, FACTS)
     assert Manifest.parse(hub.repos["me/tuned"].files["last-checkpoint/manifest.json"], "").state == {
@@ -258,7 +261,7 @@ def test_the_weights_of_a_releases_upload_are_replaced_and_its_card_is_not(hub, 
     assert (repo.files.keys(), repo.files["README.md"]) == ({*MODEL, "README.md", "LICENSE"}, b"old")
 
 
-def test_no_file_of_the_users_is_replaced_or_deleted(hub, out):
+def test_no_file_of_the_users_is_replaced_or_deleted(hub, out, caplog):
     mine = dict.fromkeys(["README.md", "spiece.model", "chat_template.jinja"], b"mine")
     hub.repos["me/tuned"] = repo = Repo(branches={"main": mine | {"model.safetensors": b"mine"}})
     with pytest.raises(UsageError, match=r"would replace model\.safetensors"):
@@ -270,11 +273,11 @@ def test_no_file_of_the_users_is_replaced_or_deleted(hub, out):
     )
 
     hub.repos["me/tuned"] = repo = Repo(branches={"main": dict(mine)})
-    told = []
-    with HubUploads(pushing(out), out, told.append) as uploading:
+    caplog.clear()
+    with HubUploads(pushing(out), out) as uploading:
         uploading.finish(SUMMARY, FACTS)
     assert {name: repo.files[name] for name in mine} == mine
-    assert {line.split()[0] for line in told[1:]} == mine.keys()
+    assert {line.split()[0] for line in caplog.messages[1:]} == mine.keys()
 
     repo.files["config.json"] = b"edited"
     push(fill(out, {"model.safetensors": "newer"}))
@@ -293,12 +296,12 @@ def test_no_file_of_the_users_is_replaced_or_deleted(hub, out):
         *((view, [(429, {})], [1]) for view in ("create", "check_write", "info", "validate_card")),
     ],
 )
-def test_a_transient_error_is_retried_when_the_hub_says(hub, out, pauses, view, faults, expected):
-    hub.faults[view], told = list(faults), []
-    with HubUploads(pushing(out), out, told.append) as uploading:
+def test_a_transient_error_is_retried_when_the_hub_says(hub, out, pauses, view, faults, expected, caplog):
+    hub.faults[view] = list(faults)
+    with HubUploads(pushing(out), out) as uploading:
         uploading.finish(SUMMARY, FACTS)
     assert (pauses, hub.repos["me/tuned"].commits) == (expected, ["End of training"])
-    assert (f"pause of {expected[0]} s" in told[-1]) == (expected[0] > 16)
+    assert (f"pause of {expected[0]} s" in caplog.messages[-1]) == (expected[0] > 16)
 
 
 @pytest.mark.parametrize(
@@ -309,7 +312,7 @@ def test_a_transient_error_is_retried_when_the_hub_says(hub, out, pauses, view, 
         ([(400, {})], []),
     ],
 )
-def test_retries_end_with_the_hubs_error(hub, out, pauses, faults, expected):
+def test_retries_end_with_the_hubs_error(hub, out, pauses, faults, expected, caplog):
     hub.faults["commit"] = list(faults)
     with pytest.raises(UploadError, match="Try again later"):
         push(out)
@@ -341,7 +344,7 @@ def test_a_failed_upload_is_mended_by_a_rerun_and_a_further_one_changes_nothing(
 
 
 def test_a_slow_hub_holds_nothing_up_and_gets_the_newest_save(hub, out):
-    with HubUploads(pushing(out), out, lambda line: None) as uploading:
+    with HubUploads(pushing(out), out) as uploading:
         assert uploading.wants_models
         hub.gate.clear()
         first = save_model(uploading, 1)
@@ -366,7 +369,7 @@ def test_a_slow_hub_holds_nothing_up_and_gets_the_newest_save(hub, out):
     ],
 )
 def test_checkpoints_go_up_as_the_strategy_says_even_if_pruned(hub, out, strategy, places):
-    with HubUploads(pushing(out, hub_strategy=strategy), out, lambda line: None) as uploading:
+    with HubUploads(pushing(out, hub_strategy=strategy), out) as uploading:
         assert uploading.wants_models == (strategy != "end")
         hub.gate.clear()
         for step in (1, 2, 3):
@@ -380,25 +383,23 @@ def test_checkpoints_go_up_as_the_strategy_says_even_if_pruned(hub, out, strateg
     }
 
 
-def test_failures_in_the_background_cost_one_line(hub, out):
-    told = []
-    with HubUploads(pushing(out), out, told.append) as uploading:
+def test_failures_in_the_background_cost_one_line(hub, out, caplog):
+    with HubUploads(pushing(out), out) as uploading:
         hub.refuses_commits = True
         for step in (1, 2):
             folder = save_model(uploading, step)
             wait_until(lambda folder=folder: not folder.exists())
-        (line,) = told
+        (line,) = caplog.messages
         hub.refuses_commits = False
         uploading.finish(SUMMARY, FACTS)
     assert line.startswith("The model of step 1 did not reach the hub")
     assert hub.repos["me/tuned"].commits == ["End of training"]
 
 
-def test_without_push_to_hub_nothing_happens(hub, out):
-    with HubUploads(
-        pushing(out, push_to_hub=False, hub_strategy="checkpoint"), out, pytest.fail
-    ) as uploading:
+def test_without_push_to_hub_nothing_happens(hub, out, caplog):
+    with HubUploads(pushing(out, push_to_hub=False, hub_strategy="checkpoint"), out) as uploading:
         save_checkpoint(uploading, out, 1)
         assert (uploading.wants_models, uploading.finish(SUMMARY, FACTS)) == (False, None)
     assert not hub.repos
+    assert not caplog.messages
     assert not (out / "README.md").exists()

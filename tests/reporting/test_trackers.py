@@ -6,6 +6,7 @@ import threading
 
 import pytest
 from support import reported
+from support.notices import notices_of
 from support.reported import SUMMARY, evaluation, training
 
 from abreast.errors import UsageError
@@ -68,7 +69,7 @@ def test_a_missing_tracker_is_refused_with_its_install_command(monkeypatch):
         UsageError, match=r'mlflow is not installed.* `pip install "\.\[mlflow\]"` in a clone'
     ):
         check_destinations(reported.settings(report_to="tensorboard mlflow"))
-    assert check_destinations(reported.settings(report_to="all")) == [
+    assert notices_of(check_destinations, reported.settings(report_to="all")) == [
         "report_to all: reporting to tensorboard."
     ]
 
@@ -83,7 +84,7 @@ def test_wandb_without_a_login_is_refused_or_passed_over(run, monkeypatch, capfd
     try:
         with pytest.raises(UsageError, match="wandb has no login"):
             check_destinations(reported.settings(report_to="wandb"))
-        skipped, chosen = check_destinations(reported.settings(report_to="all"))
+        skipped, chosen = notices_of(check_destinations, reported.settings(report_to="all"))
     finally:
         wandb.teardown()
     assert "wandb has no login" in skipped
@@ -113,9 +114,9 @@ import pathlib, sys
 from abreast.options import Settings
 from abreast.reporting import *
 settings, out = Settings(), pathlib.Path("out")
-assert check_destinations(settings) == []
-trackers = Trackers(settings, out, [], 3, print, run_id="a", plan={reported.PLAN})
-with trackers, HubUploads(settings, out, print):
+check_destinations(settings)
+trackers = Trackers(settings, out, [], 3, run_id="a", plan={reported.PLAN})
+with trackers, HubUploads(settings, out):
     print({{"torch", "huggingface_hub", "tensorboard", "mlflow", "wandb", "dvclive"}} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "set()\n"

@@ -56,7 +56,7 @@ def test_checkpoints_share_their_history_until_the_last_that_needs_a_part_goes(a
 
     reader = open_store("s3://runs/one", tmp_path / "another host")
     for step in (5, 6, 7):
-        assert read_history(reader, step, tmp_path / "metrics.jsonl") == (entries[:step], [])
+        assert read_history(reader, step, tmp_path / "metrics.jsonl") == entries[:step]
     assert len([key for key in aws.objects() if "/history/" in key]) == 1 + 4
 
 

@@ -148,7 +148,7 @@ def test_settings_b_reach_the_job_with_their_meaning_and_their_token_shows_nowhe
     assert user.job.request["AlgorithmSpecification"]["MetricDefinitions"] == metrics
     assert user.places_of(given["hub_token"]) == ["CreateSecret"]
 
-    here, there = (dict(resolve(options)[0]) for options in (given, user.orders["options"]))
+    here, there = (dict(resolve(options)) for options in (given, user.orders["options"]))
     assert {name: there[name] for name in here if here[name] != there[name]} == {
         "tokenizer_name": "/opt/ml/input/data/tokenizer_name",
         "checkpoint_uri": "s3://runs/xlnet/checkpoints",

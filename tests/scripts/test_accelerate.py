@@ -69,9 +69,6 @@ def test_a_bad_config_is_refused(write, values, message):
         AccelerateConfig(write(**values)).variables()
 
 
-def test_sharding_that_cpu_ranks_will_not_get_is_announced():
-    notices = []
-    assert device_variables({"ACCELERATE_USE_FSDP": "true"}, False, 2, notices.append) == {
-        "ACCELERATE_USE_CPU": "true"
-    }
-    assert "FSDP only on GPUs" in notices[0]
+def test_sharding_that_cpu_ranks_will_not_get_is_announced(caplog):
+    assert device_variables({"ACCELERATE_USE_FSDP": "true"}, False, 2) == {"ACCELERATE_USE_CPU": "true"}
+    assert "FSDP only on GPUs" in caplog.text

@@ -1,6 +1,6 @@
 """What a run hands to `abreast.reporting`, made up without training."""
 
-from abreast.options import resolve
+from abreast.options import resolve_quietly
 
 GIB = 2**30
 PLAN = {
@@ -47,7 +47,7 @@ SUMMARY = {
 
 
 def settings(**options):
-    return resolve(options)[0]
+    return resolve_quietly(options)
 
 
 def training(step):

@@ -40,7 +40,7 @@ def on_ranks(count, log_dir, function, *args, use_cpu=False):
 
 
 def job_for(devices=1, objects=NO_OBJECTS, **options):
-    settings, _ = resolve({"devices": devices, "use_cpu": not has_gpus(devices), **options})
+    settings = resolve({"devices": devices, "use_cpu": not has_gpus(devices), **options})
     return prepare_job(settings, find_hardware(settings), objects=objects)
 
 
@@ -92,7 +92,7 @@ def _train_all(attempts):
         outcome = outcomes[name] = Outcome(attempt.job.settings.output_dir, [])
         if checkpoint := attempt.job.settings.resume_from_checkpoint:  # an earlier case has written it
             with connect_nodes(1, 0, None, 0, 0) as alone:
-                attempt = replace(attempt, start=named_checkpoint(checkpoint, attempt.store, alone, print))
+                attempt = replace(attempt, start=named_checkpoint(checkpoint, attempt.store, alone))
         try:
             train_on_this_rank(attempt, outcome.events.append)
         except AbreastError as error:

@@ -31,7 +31,7 @@ TEMPLATE = (
 
 def encoded(rows, tokenizer=None, split="train", **options):
     tokenizer = tokenizer or chats.character_tokenizer(TEMPLATE)
-    settings, _ = resolve({"model": "m", "train_file": "rows.jsonl", **options})
+    settings = resolve({"model": "m", "train_file": "rows.jsonl", **options})
     tokenizer = UserObjects(tokenizer=tokenizer).find_tokenizer(settings)
     config = transformers.LlamaConfig()
     task = CausalLM(settings, config, Vocabulary(settings, config, tokenizer))

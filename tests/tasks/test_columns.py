@@ -88,8 +88,8 @@ def test_data_that_would_train_the_wrong_thing_is_refused(model, row, message):
     ],
 )
 def test_the_shape_of_the_data_chooses_the_task(model, row, task):
-    settings, _ = resolve({"model": "unused", "train_file": [row]})
-    assert choose_task(settings, tiny.config(model), open_tables(settings)["train"])[0].name == task
+    settings = resolve({"model": "unused", "train_file": [row]})
+    assert choose_task(settings, tiny.config(model), open_tables(settings)["train"]).name == task
 
 
 def test_a_speech_model_is_refused():
@@ -202,7 +202,7 @@ def subwords(request):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = request.param
     backend.train_from_iterator(tiny.sentences(200), trainers.BpeTrainer(vocab_size=300, show_progress=False))
-    settings, _ = resolve({"model": "unused", "train_file": "unused", "max_length": 501})
+    settings = resolve({"model": "unused", "train_file": "unused", "max_length": 501})
     return Vocabulary(
         settings, tiny.config("llama"), transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
     )

@@ -133,7 +133,7 @@ def prepared(tmp_path, model_type, task, **options):
     model = tiny.save_model(tmp_path / "model", model_type, task, **tiny.own_dropout(model_type))
     rows = tiny.id_rows(task)
     job = job_for(**reference.OPTIONS, model=model, task=task, train_file=rows, **options)
-    return job, build_model(job.model_spec, "fp32", CPU)[0]
+    return job, build_model(job.model_spec, "fp32", CPU)
 
 
 @pytest.mark.slow

@@ -82,7 +82,7 @@ class Tried:
 
 
 def tried(job, change=lambda model: None, precision="fp32", strategy="ddp", kind=None):
-    model, _ = build_model(job.model_spec, "fp32", CPU)
+    model = build_model(job.model_spec, "fp32", CPU)
     change(model)
     setup = setup_for(model, job.task, kind or DeviceKind.local(False), precision, Layout(strategy, 640))
     paths = choose.verified_fast_paths(setup, ALONE)
@@ -232,7 +232,7 @@ def test_a_model_that_keeps_its_window_from_attention_stays_padded(job, window):
 @pytest.mark.parametrize(("has_bf16", "precision"), [(False, "fp16"), (True, "fp32"), (True, "bf16")])
 def test_every_gpu_runs_unpadded_but_a_window_needs_flash_attention(job, model_type, has_bf16, precision):
     prepared = job(model_type, "causal-lm", rows_for("causal-lm"))
-    model, _ = build_model(prepared.model_spec, "fp32", CPU)
+    model = build_model(prepared.model_spec, "fp32", CPU)
     setup = setup_for(model, prepared.task, DeviceKind("card", True, has_bf16), precision, Layout("ddp", 640))
     assert (Unpadded in choose.expected_fast_paths(setup)) == (model_type == "llama" or precision == "bf16")
 
@@ -342,7 +342,7 @@ def test_a_routers_loss_ignores_padding_and_survives_label_smoothing(job, smooth
 @pytest.mark.parametrize("options", [{}, {"load_in_4bit": True}])
 def test_a_model_held_in_16_or_4_bits_is_tried_in_fp32_and_left_as_it_was(job, options):
     prepared = job("llama", "causal-lm", rows_for("causal-lm"), lora_r=2, **options)
-    model, _ = build_model(prepared.model_spec, "bf16", CPU)
+    model = build_model(prepared.model_spec, "bf16", CPU)
     before = {name: weight.clone() for name, weight in model.named_parameters()}
     setup = setup_for(model, prepared.task, DeviceKind.local(False), "bf16", Layout("ddp", 640))
     paths = choose.verified_fast_paths(setup, ALONE)

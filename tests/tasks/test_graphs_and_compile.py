@@ -44,7 +44,7 @@ def setup_of(job, model, kind=None, steps=1000, precision="fp32"):
 
 
 def decided(job, **options):
-    setup = setup_of(job, build_model(job.model_spec, "fp32", CPU)[0], **options)
+    setup = setup_of(job, build_model(job.model_spec, "fp32", CPU), **options)
     return setup, choose.verified_fast_paths(setup, ALONE)
 
 
@@ -151,7 +151,7 @@ def test_graphs_that_were_asked_for_and_cannot_run_get_a_notice(job):
 def test_the_plan_counts_the_pool_of_the_graphs(model_folder):
     def plan(**options):
         given = {"model": model_folder("llama", "causal-lm"), "task": "causal-lm", "max_steps": 1000}
-        settings, _ = resolve(given | options)
+        settings = resolve(given | options)
         return prepare_job(settings, find_hardware(settings, "1xT4"), only_planning=True).plan
 
     with_pool, without = plan(), plan(cuda_graphs=False)

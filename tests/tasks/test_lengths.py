@@ -39,7 +39,7 @@ def test_the_default_limit_is_the_models_and_not_the_tokenizers(model_type, chan
     tokenizer = tiny.tokenizer()
     stating_less = type("Tokenizer", (), {"model_max_length": 256, "__len__": lambda _: len(tokenizer)})()
     config = transformers.AutoConfig.for_model(model_type, **changes)
-    vocabulary = Vocabulary(resolve({"model": "unused"})[0], config, stating_less)
+    vocabulary = Vocabulary(resolve({"model": "unused"}), config, stating_less)
     assert (vocabulary.max_length, vocabulary.max_target_length) == (inputs, targets)
 
 

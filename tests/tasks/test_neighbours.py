@@ -44,7 +44,7 @@ def prepared(folder, model_type, changes, rows, generation=None, **options):
     model.save_pretrained(folder)
     tiny.tokenizer(False).save_pretrained(folder)
     job = job_for(model=str(folder), train_file=rows, precision="fp32", use_cpu=True, **options)
-    model = build_model(job.model_spec, "fp32", CPU)[0]
+    model = build_model(job.model_spec, "fp32", CPU)
     setup = setup_for(model, job.task, DeviceKind.local(False), "fp32", Layout("ddp", 640))
     return job, model.eval(), verified_fast_paths(setup, ALONE)
 
@@ -106,7 +106,7 @@ def test_each_prompt_gets_the_answer_that_it_gets_alone(tmp_path, name, generati
 def test_a_model_whose_positions_count_the_padding_answers_one_prompt_at_a_time(tmp_path):
     folder = tiny.save_model(tmp_path, "bart", "causal-lm", init_std=0.3)
     job = job_for(model=folder, task="causal-lm", train_file=tiny.id_rows("causal-lm"), use_cpu=True)
-    model = build_model(job.model_spec, "fp32", CPU)[0]
+    model = build_model(job.model_spec, "fp32", CPU)
     setup = setup_for(model, job.task, DeviceKind.local(False), "fp32", Layout("ddp", 640))
     paths = verified_fast_paths(setup, ALONE)
     assert "its trial gave logits" in paths.as_json()["left_padded_prompts"]

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from abreast import UsageError
-from abreast.options import resolve
 from abreast.run.prepare import preview_run
 
 
@@ -20,8 +19,7 @@ def assistant(text):
 @pytest.fixture
 def preview(model_folder):
     def show(rows, model=("llama", "causal-lm"), **options):
-        settings, _ = resolve({"model": model_folder(*model), "train_file": rows, **options})
-        return preview_run(settings, [], 1, show=False)
+        return preview_run([{"model": model_folder(*model), "train_file": rows, **options}], 1, show=False)
 
     return show
 

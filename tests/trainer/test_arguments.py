@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import transformers
+from support.notices import notices_of
 
 import abreast
 from abreast.frontends import settings
@@ -32,7 +33,7 @@ def test_every_field_has_a_verdict():
 
 @pytest.mark.parametrize("kind", [abreast.TrainingArguments, transformers.Seq2SeqTrainingArguments])
 def test_the_defaults_draw_no_notice(tmp_path, kind):
-    assert settings_of(arguments(tmp_path, kind))[1] == []
+    assert notices_of(settings_of, arguments(tmp_path, kind)) == []
 
 
 @pytest.mark.parametrize("name", sorted(FIELDS.keys() - READ - {"dataloader_pin_memory"}))
@@ -40,7 +41,7 @@ def test_an_argument_that_is_not_read_is_named(tmp_path, name):
     args, default = arguments(tmp_path), FIELDS[name].default
     setattr(args, name, OTHER_VALUES.get(name, not default if isinstance(default, bool) else 7))
     try:
-        said = " ".join(settings_of(args)[1])
+        said = " ".join(notices_of(settings_of, args))
     except abreast.UsageError as refusal:
         said = str(refusal)
     assert name in said

@@ -37,7 +37,7 @@ def options(tmp_path_factory):
 
 def test_the_plan_counts_the_state_that_a_step_leaves(options):
     job = job_for(**options)
-    model, _ = build_model(job.model_spec, "fp32", torch.device("cpu"))
+    model = build_model(job.model_spec, "fp32", torch.device("cpu"))
     optimizer = build_optimizer(job.settings, model, model.parameters())
     for weight in model.parameters():
         weight.grad = torch.ones_like(weight)
@@ -82,7 +82,7 @@ def test_shards_are_refused(options):
 
 def test_only_training_needs_bitsandbytes(options, monkeypatch):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    settings, _ = resolve(options)
+    settings = resolve(options)
     job, model = prepare_job(settings, find_hardware(settings), only_planning=True), torch.nn.Linear(2, 2)
     assert job.plan.fits
     with pytest.raises(UsageError, match="pip install bitsandbytes"):

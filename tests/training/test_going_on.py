@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from support import tiny
+from support.notices import notices_of
 
 import abreast
 from abreast.checkpoints.finding import Checkpoint
@@ -19,7 +20,6 @@ from abreast.launcher import connect_nodes
 from abreast.models.source import load_config
 from abreast.options import resolve
 from abreast.planner.hardware import find_hardware
-from abreast.reporting.terminal import Terminal
 from abreast.run import prepare
 from abreast.run.first_attempt import first_attempt
 from abreast.run.identity import public_record
@@ -51,12 +51,12 @@ def model(tmp_path):
 
 def attempt(stored=None, *, finished=False, objects=NO_OBJECTS, **options):
     """Returns what is decided, the job, and the record as it would be stored."""
-    settings, store = resolve({"use_cpu": True, "max_steps": 2, **options})[0], CheckpointStore(Path("out"))
+    settings, store = resolve({"use_cpu": True, "max_steps": 2, **options}), CheckpointStore(Path("out"))
     stored = stored and upgrade_record(stored)
     start = stored and Checkpoint(store, Manifest(1, True, {}, {"run": stored}))
     previous = PreviousRun(settings, stored, {"steps": 2} if finished else None, start, None)
     with connect_nodes(1, 0, None, 0, 0) as alone:
-        made, is_done = first_attempt(settings, objects, previous, store, alone, Terminal())
+        made, is_done = first_attempt(settings, objects, previous, store, alone)
     decision = "done" if is_done else "resume" if made.start else "begin"
     return decision, made.job, json.loads(json.dumps(public_record(made.record, settings)))
 
@@ -260,7 +260,7 @@ def test_a_stored_task_is_imported_only_on_the_users_word(model, monkeypatch):
             call()
     abreast.export(model, model.parent / "exported", task="causal-lm")
     assert not (model / "imported").exists()
-    source = find_source(resolve({"model": model, "trust_remote_code": True})[0])
+    source = find_source(resolve({"model": model, "trust_remote_code": True}))
     assert source.export_metadata["task"] == "named:Task"
 
 
@@ -281,7 +281,7 @@ def test_a_module_that_an_adapter_names_is_not_imported(model, monkeypatch):
 
 def test_a_kernel_that_a_config_names_is_not_fetched(model):
     def kernels(**options):
-        config = load_config(resolve({"model": model, **options})[0])
+        config = load_config(resolve({"model": model, **options}))
         return config._attn_implementation, config._experts_implementation
 
     assert kernels(config_overrides={"_attn_implementation": "me/kernel"}) == (None, None)
@@ -294,7 +294,7 @@ def test_data_that_could_not_be_trained_on_is_predicted_with_a_notice_unless_it_
     def notices(split, rows):
         layers = [{"model": model, f"{split}_file": rows, "max_length": 8, "use_cpu": True, "devices": 1}]
         request = resolve_request(layers, *resolve_given(layers, split))
-        return " ".join(prepare_inference(request, find_hardware(request.settings), NO_OBJECTS)[2])
+        return " ".join(notices_of(prepare_inference, request, find_hardware(request.settings), NO_OBJECTS))
 
     rows = [{"prompt": "w1 " * words, "completion": "w2"} for words in (2, 20, 20, 20)]
     assert "could not serve" not in notices("test", rows[:1]) + notices("test", [{"prompt": "w1"}])

@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 import transformers
 from support import sabotage, tiny
+from support.notices import notices_of, with_notices
 from support.running import job_for, train_all
 
 from abreast.errors import UsageError
@@ -110,7 +111,7 @@ def by_the_card(job, folder):
 
 def saved_as_if_trained(job, folder):
     """Move every trainable weight, as training would, and save. Return the model and the notices."""
-    model, _ = build_model(job.model_spec, "fp32", CPU)
+    model = build_model(job.model_spec, "fp32", CPU)
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data += 0.1 * torch.randn_like(weight)
@@ -120,7 +121,7 @@ def saved_as_if_trained(job, folder):
     names = names_to_save(model, job.model_spec)
     weights = {name: each for name, each in model.state_dict().items() if names is None or name in names}
     folder.mkdir()
-    return model, save_model(model, weights, job.model_spec, job.task.tokenizer, folder)
+    return model, notices_of(save_model, model, weights, job.model_spec, job.task.tokenizer, folder)
 
 
 def unplanned_job(monkeypatch, **options):
@@ -206,7 +207,7 @@ def test_the_card_and_the_merged_folder_load_the_trained_model(kind, lora, tmp_p
 def test_tokens_in_spare_rows_train_where_that_can_be_told(tmp_path, monkeypatch):
     def built(model, **options):
         job = unplanned_job(monkeypatch, model=model, train_file=ANSWERS, lora_r=2, **options)
-        model, notices = build_model(job.model_spec, "fp32", CPU)
+        model, notices = with_notices(build_model, job.model_spec, "fp32", CPU)
         return model.additions.token_ids, " ".join(notices)
 
     spare = {"vocab_size": tiny.VOCABULARY + 8}

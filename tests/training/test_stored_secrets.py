@@ -32,5 +32,5 @@ def test_a_record_holds_no_password_and_is_still_compared(tmp_path):
 
 
 def test_trackers_get_no_password_in_a_name(tmp_path):
-    run = Run("id", False, resolve({"run_name": URL, "project": URL})[0], tmp_path, {})
+    run = Run("id", False, resolve({"run_name": URL, "project": URL}), tmp_path, {})
     assert run.name == run.project == "https://me:***@host/x"

@@ -21,7 +21,6 @@ import abreast
 from abreast.checkpoints.store import CheckpointStore
 from abreast.data import TokenStore
 from abreast.data.streaming import stream
-from abreast.options import resolve
 from abreast.ownership.ledger import Ledger
 from abreast.run import stream_server
 from abreast.run.identity import compare_runs, run_record
@@ -73,7 +72,7 @@ def train_served(devices, root, cases):
         attempts = {}
         for name, case in cases.items():
             job = job_for(devices, **{"output_dir": root / name, "save_strategy": "no", **case})
-            address = stack.enter_context(stream_server.serving(job, print))
+            address = stack.enter_context(stream_server.serving(job))
             attempt = attempt_for(job, record_of(job, case))
             attempts[name] = replace(attempt, job=job.for_workers(), stream_address=address)
         return on_ranks(devices, root / "logs", train_attempts, attempts)[0]
@@ -233,7 +232,7 @@ def test_a_classifier_streams_classes_that_are_declared(options):
     case = options | {"task": "classification", "streaming": True, "shuffle": False}
     declared = rows.cast_column("label", datasets.ClassLabel(names=["no", "yes"])).to_iterable_dataset()
     job = job_for(**case, train_file=declared)
-    windows = stream_server.StreamServer(job, print).windows(0, stream.Position())
+    windows = stream_server.StreamServer(job).windows(0, stream.Position())
     first_epoch = takewhile(lambda window: window.start["epoch"] == 0, windows)
     labels = [label for window in first_epoch for label in TokenStore(window.content, "").values("labels")]
     assert labels == list(rows["label"])
@@ -251,10 +250,10 @@ def test_a_classifier_streams_classes_that_are_declared(options):
         ({"validation_split_percentage": 10}, "give validation_file"),
     ],
 )
-def test_a_run_that_cannot_stream_tokenizes_first_and_says_why(options, files, given, reason):
+def test_a_run_that_cannot_stream_tokenizes_first_and_says_why(options, files, given, reason, caplog):
     plain, job = (job_for(**options | given, train_file=files["small"], streaming=on) for on in (False, True))
-    assert "tokenized first" in job.notices[0]
-    assert reason in job.notices[0]
+    assert "tokenized first" in caplog.messages[-1]
+    assert reason in caplog.messages[-1]
     assert run_record(job)["identity"] == run_record(plain)["identity"]
 
 
@@ -275,6 +274,6 @@ def test_a_preview_and_a_plan_read_only_the_start(tmp_path, model):
     file = tmp_path / "train.jsonl"
     file.write_text('{"text": "w1 w2"}\n' * 200_000 + "broken\n")
     given = {"model": model, "train_file": file, "streaming": True}
-    assert preview_run(*resolve(given), 1, show=False)["examples"][0]["input"].startswith("w1 w2")
+    assert preview_run([given], 1, show=False)["examples"][0]["input"].startswith("w1 w2")
     job = job_for(**given, max_steps=5)
     assert (job.plan_as_json()["steps"], job.plan_as_json()["epochs"]) == (5, None)
