@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import ByteSize
 
 from abreast.errors import UsageError
-from abreast.options import Settings, resolve
+from abreast.options import Settings, resolve_quietly
 from abreast.options.compat.rules import AdapterSwitch, BatchFactor, HalfPrecision, Sets
 from abreast.options.compat.table import RULES
 from abreast.options.resolution import option_name
@@ -202,7 +202,7 @@ class ScriptProgram:
                 isinstance(rule, Sets) and rule.setting in _AFFECT_MEMORY
             ):
                 known[name] = value
-        return resolve(known)[0]
+        return resolve_quietly(known)
 
 
 def _as_json_values(hyperparameters: Mapping[Any, Any]) -> dict[str, Any]:

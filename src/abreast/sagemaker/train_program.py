@@ -2,7 +2,6 @@
 
 import os
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,8 @@ from huggingface_hub import get_token
 
 from abreast.data.paths import find_files
 from abreast.errors import UsageError
-from abreast.options import Settings, require_training_inputs
+from abreast.notices import collected
+from abreast.options import Settings, require_training_inputs, resolve
 from abreast.sagemaker import bundle, memory
 from abreast.sagemaker.channels import split_path
 from abreast.sagemaker.container.job_spec import CHANNELS, MODEL_OPTIONS, ROOT, JobSpec
@@ -35,13 +35,13 @@ _OF_MODEL = re.compile(r"((\d+_\w+|base_config|additional_chat_templates)/)?[^/]
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".gguf")
 
 
-@dataclass
 class TrainProgram:
-    settings: Settings
-    notices: list[str]
-    _options: dict[str, Any] = field(default_factory=dict, init=False)
-
     command = "train"
+
+    def __init__(self, layers: list[Any]) -> None:
+        with collected() as self._notices:  # until the job's secrets are known, and can be masked
+            self.settings = resolve(*layers)
+        self._options: dict[str, Any] = {}
 
     def find_secrets(self, secrets: SecretStore) -> None:
         secrets.add(self.settings.token.get_secret_value() if self.settings.token else None)
@@ -54,7 +54,7 @@ class TrainProgram:
             raise UsageError(
                 "task: a train job carries no code of yours. Submit a script that calls abreast.train."
             )
-        for notice in self.notices:
+        for notice in self._notices:
             ctx.findings.note(notice)
         self._take_usual_channels(ctx)
         settings = self.settings
