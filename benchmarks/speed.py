@@ -19,8 +19,7 @@ from final_loss import final_loss
 from speed_report import read_runs, report
 from workloads import DATA, WORKLOADS
 
-from abreast.cluster.devices import SMALL_KERNEL_CACHES, DeviceKind
-from abreast.cluster.precision import choose_precision
+from abreast.cluster.devices import SMALL_KERNEL_CACHES, DeviceKind, choose_precision
 
 PEERS = {
     f"{'TRL ' * trl}{sampler} x{accumulation}{' find_unused' * searches}": {

@@ -18,8 +18,7 @@ def train(
     connection: Connection, folder: Path, peer: Peer | None, workload: Workload, machine: Machine
 ) -> None:
     """Train as `peer`, or else with abreast, a round for each request, until the process is killed."""
-    from abreast.cluster.devices import DeviceKind
-    from abreast.cluster.precision import choose_precision
+    from abreast.cluster.devices import DeviceKind, choose_precision
     from benchmarks.gpu_benchmark.clock import RoundClock
 
     kind = DeviceKind(machine.device, machine.is_gpu, machine.has_bf16)

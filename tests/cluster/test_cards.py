@@ -7,8 +7,7 @@ import torch
 from support.notices import notices_of
 
 from abreast.cluster import host
-from abreast.cluster.devices import DeviceKind, count_devices
-from abreast.cluster.precision import choose_precision, warn_without_tf32
+from abreast.cluster.devices import DeviceKind, choose_precision, count_devices, warn_without_tf32
 from abreast.errors import UsageError
 from abreast.launcher import join_job
 from abreast.options import Settings

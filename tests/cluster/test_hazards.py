@@ -15,7 +15,7 @@ from abreast.doctor.machine import check_host_name, check_limits
 def limits(monkeypatch, tmp_path):
     values = {}
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (values.get(kind, resource.RLIM_INFINITY),) * 2)
-    monkeypatch.setattr(hazards, "read_groups", lambda *_: [[values.get("pids", "max")]])
+    monkeypatch.setattr(hazards.host, "read_groups", lambda *_: [[values.get("pids", "max")]])
     monkeypatch.setattr(hazards, "_INFINIBAND", tmp_path)
     monkeypatch.setattr(hazards.platform, "release", lambda: values.get("kernel", "6.8.0-generic"))
     return values

@@ -10,13 +10,13 @@ import torch
 from support.notices import with_notices
 
 from abreast.cluster import host
-from abreast.cluster.nccl import Links, nccl_settings
+from abreast.cluster.hazards import Links, nccl_settings
 from abreast.cluster.schedulers import HostView, SchedulerTask
 from abreast.errors import UsageError
 from abreast.launcher import Launch, Nodes, join_job
-from abreast.launcher.rendezvous import discovery
+from abreast.launcher.rendezvous import connect
 from abreast.launcher.rendezvous.addresses import require_interfaces
-from abreast.launcher.rendezvous.discovery import JoinTimeout, find_master
+from abreast.launcher.rendezvous.connect import JoinTimeout, find_master
 from abreast.launcher.workers.launch import worker_environment
 from abreast.notices import collected, diverted
 from abreast.options.settings import LaunchOptions
@@ -175,7 +175,7 @@ def test_two_jobs_that_want_the_same_ports_each_find_their_own(monkeypatch):
     with contextlib.ExitStack() as held:
         listeners = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
         ports = [listener.getsockname()[1] for listener in listeners]
-    monkeypatch.setattr(discovery, "candidate_ports", lambda job: ports)
+    monkeypatch.setattr(connect, "candidate_ports", lambda job: ports)
 
     def find(rank, job, seconds=60):
         task = SchedulerTask("Slurm", rank, 2, job=job)

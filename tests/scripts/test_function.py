@@ -14,8 +14,7 @@ import torch.distributed as dist
 from torch.distributed import init_process_group as join
 
 from abreast.errors import JobError, UsageError
-from abreast.scripts.function import launch_function
-from abreast.scripts.references import may_use
+from abreast.scripts.function import launch_function, may_use
 
 pytestmark = pytest.mark.slow
 

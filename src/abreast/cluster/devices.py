@@ -1,4 +1,4 @@
-"""Hides the differences between GPUs and CPUs: in counting them, moving tensors, timing and memory."""
+"""Hides the differences between GPUs and CPUs: their number, precision, transfers, timing and memory."""
 
 import ctypes
 import gc
@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import psutil
 import torch
@@ -22,6 +22,7 @@ import torch
 from abreast.cluster.drivers import nvidia_smi, require_kernels, require_no_unusable_gpus
 from abreast.compat.torch import cpu_has_bf16, reconcile_tf32, set_tf32
 from abreast.errors import UsageError
+from abreast.notices import logger
 from abreast.options import Precision
 
 _M_MMAP_THRESHOLD = -3
@@ -32,6 +33,9 @@ _memory_fractions = [1.0]
 """The whole card, and then the cap of each `limited_memory` that is open."""
 
 T = TypeVar("T")
+
+_OVERFLOW_IN_FP16 = {"t5", "mt5", "umt5", "longt5", "switch_transformers", "t5gemma"}
+_MAY_OVERFLOW = "This model comes in bf16, and may overflow in fp16. If its loss is non-finite, use fp32."
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,39 @@ def bind_device(local_rank: int) -> torch.device:
         return torch.device("cpu")
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
+
+
+def choose_precision(
+    asked: Precision | Literal["auto"], kind: DeviceKind, model_type: str = "", is_bf16_model: bool = False
+) -> tuple[Precision, str, list[str]]:
+    """Return the precision, the reason for it, and any warnings."""
+    overflows = model_type in _OVERFLOW_IN_FP16
+    risks = [_MAY_OVERFLOW] if is_bf16_model and kind.is_gpu and not overflows else []
+    if asked == "auto":
+        if kind.has_bf16:
+            return "bf16", f"the {kind.name} computes it natively", []
+        if kind.is_gpu and not overflows:
+            return "fp16", f"the {kind.name} has no bf16; the loss is scaled", risks
+        why_not_fp16 = ", and T5 overflows in fp16" if kind.is_gpu else ""
+        return "fp32", f"the {kind.name} has no bf16{why_not_fp16}", []
+    if asked == "bf16" and not kind.has_bf16:
+        if kind.is_gpu:
+            raise UsageError(f"The {kind.name} has no bf16. Use precision auto, fp16 or fp32.")
+        return asked, "as given", ["This CPU only emulates bf16, which is many times slower than fp32."]
+    if asked != "fp16":
+        return asked, "as given", []
+    warnings = (
+        ["T5 overflows in fp16, which ends in a non-finite loss. Use bf16 or fp32."] if overflows else []
+    )
+    if kind.is_gpu:
+        return asked, "as given; the loss is scaled", warnings + risks
+    return "fp32", "in place of fp16", ["fp16 needs a GPU, so this run falls back to fp32.", *warnings]
+
+
+def warn_without_tf32(asked: bool, kind: DeviceKind) -> None:
+    """Warn if the GPU has no TF32, since torch ignores it silently. It came with bf16."""
+    if asked and kind.is_gpu and not kind.has_bf16:
+        logger.warning(f"tf32 has no effect: the {kind.name} has no TF32.")
 
 
 def configure_kernels(*, deterministic: bool, tf32: bool | None) -> None:

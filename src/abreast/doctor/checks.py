@@ -5,16 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from abreast.doctor import machine
 from abreast.doctor.all_reduce import check_links
-from abreast.doctor.machine import (
-    check_builds,
-    check_devices,
-    check_host,
-    check_host_name,
-    check_limits,
-    check_software,
-    versions,
-)
 from abreast.doctor.results import CheckResult
 from abreast.errors import JobError, UsageError
 from abreast.launcher import Nodes, join_job
@@ -41,20 +33,21 @@ class DoctorReport:
 
 def run_checks(settings: Settings, show: Callable[[DoctorReport], None]) -> DoctorReport:
     """Run the checks. `show` is called before any node exits, since mpirun then ends all tasks."""
-    devices, gpus = check_devices(settings.use_cpu)
-    own = [*check_software(), *check_builds(gpus), *devices, *check_host(gpus, settings.output_dir)]
+    devices, gpus = machine.check_devices(settings.use_cpu)
+    own = [*machine.check_software(), *machine.check_builds(gpus), *devices]
+    own += machine.check_host(gpus, settings.output_dir)
     report = DoctorReport([finding._replace(host=socket.gethostname()) for finding in own])
     given = settings.model_copy(update={"use_cpu": not gpus})
     try:
         with kept_by(report.notices.append), join_job(given) as (options, nodes):
             spans_hosts = nodes.count > nodes.placement.tasks_per_host
-            of_job = [*check_limits(gpus, spans_hosts), *check_host_name(spans_hosts)]
+            of_job = [*machine.check_limits(gpus, spans_hosts), *machine.check_host_name(spans_hosts)]
             report.findings += [finding._replace(host=socket.gethostname()) for finding in of_job]
             if nodes.count > 1:
                 report.findings = _gather_results(own + of_job, nodes)
             assert options.devices
             mixed = _disagreement("devices", "GPUs" if gpus else "CPUs", nodes)
-            report.findings += _disagreement("versions", versions(), nodes) + mixed
+            report.findings += _disagreement("versions", machine.versions(), nodes) + mixed
             if not mixed:
                 limit = settings.hang_timeout or LIMIT_SECONDS
                 finding, report.all_reduce = check_links(options.devices, bool(gpus), nodes, limit)

@@ -17,9 +17,8 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from packaging.requirements import InvalidRequirement, Requirement
 
 from abreast.cluster import hazards, host
-from abreast.cluster.devices import DeviceKind, gpu_identities
+from abreast.cluster.devices import DeviceKind, choose_precision, gpu_identities
 from abreast.cluster.drivers import gpu_conditions, gpu_libraries
-from abreast.cluster.precision import choose_precision
 from abreast.data.cache import cache_folder
 from abreast.diagnosis import diagnose
 from abreast.doctor.results import CheckResult, Status, size

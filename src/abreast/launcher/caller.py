@@ -32,13 +32,13 @@ from abreast.launcher.workers.tracebacks import Failure
 
 WATCH_SECONDS = 0.2  # between polls while the rank works, since the two threads share the interpreter
 UNWIND_SECONDS = 1.0  # for the rank to notice that its groups are aborted
+IDLE_SECONDS = 60.0  # for a worker to leave its group and free its memory
+IDLE_POLL_SECONDS = 0.005
 _SURVIVE_NCCL = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # an error or a timeout aborts the group, but not the process
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
 }
-
-IDLE_SECONDS = 60.0  # for a worker to leave its group and free its memory
 
 
 class PersistentWorkers:
@@ -105,7 +105,7 @@ class PersistentWorkers:
             while worker.mailbox.busy.exists() and worker.process.poll() is None:
                 if time.monotonic() > deadline:
                     return  # the next call replaces the workers
-                time.sleep(0.005)
+                time.sleep(IDLE_POLL_SECONDS)
 
     def kill(self) -> None:
         for worker in self.workers:

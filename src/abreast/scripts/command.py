@@ -8,21 +8,22 @@ import secrets
 import tempfile
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from abreast.checkpoints.locks import locked_folder, process_owner, sharing_variables
 from abreast.cluster.host import nearest_existing
 from abreast.errors import UsageError, did_you_mean
-from abreast.launcher import Nodes, explained, join_job
+from abreast.launcher import Nodes, explained
 from abreast.launcher.rendezvous.join import describe_devices
 from abreast.notices import logger
 from abreast.options import resolve_quietly
 from abreast.ownership.ledger import Ledger
 from abreast.ownership.names import rank_logs
-from abreast.scripts.accelerate import AccelerateConfig, device_variables
-from abreast.scripts.main_module import UserScript, run_as_main
-from abreast.scripts.supervise import run_with_restarts
+from abreast.scripts.accelerate import AccelerateConfig
+from abreast.scripts.supervise import joined_job, run_with_restarts
+from abreast.scripts.worker import UserScript, run_as_main
 
 LOGS_FOLDER = "abreast-runs"
 LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "deepspeed")
@@ -33,26 +34,23 @@ def run_script(
 ) -> None:
     _require_runnable(program)
     config = AccelerateConfig(config_file) if config_file else None
-    given = resolve_quietly(config.launch_options() if config else {}, flags)
+    options = resolve_quietly(config.launch_options() if config else {}, flags)
     if config:
         config.choose_gpus()
-    variables = config.variables() if config else {}
-    with join_job(given) as (options, nodes):
-        assert options.devices
-        use_gpus, world_size = not options.use_cpu, options.devices * nodes.count
-        variables = device_variables(variables, use_gpus, world_size)
-        folder = _output_folder(output_dir, program, nodes)
-        logs = folder / "logs"
 
-        def make_call(restarts: int) -> tuple[Any, ...]:
-            return run_as_main, program, restarts, options.max_restarts
+    def make_call(restarts: int) -> tuple[Any, ...]:
+        return run_as_main, program, restarts, options.max_restarts
 
-        owner = nodes.gather(process_owner())[0]
-        variables |= sharing_variables(owner)  # the script may train into this folder
+    with joined_job(options, config.variables() if config else {}) as launch:
+        nodes = launch.nodes
+        folder, owner = _output_folder(output_dir, program, nodes), nodes.gather(process_owner())[0]
+        variables = {**launch.environment, **sharing_variables(owner)}  # the script may train into the folder
+        launch = replace(launch, log_dir=folder / "logs", environment=variables)
         with nodes.holding(locked_folder(folder, owner)), explained(folder):
-            _claim_logs(folder, world_size, nodes)
-            logger.info(f"{describe_devices(world_size, use_gpus)}. Every rank's output is in {logs}")
-            run_with_restarts("script", make_call, options, nodes, variables, logs)
+            _claim_logs(folder, launch.world_size, nodes)
+            devices = describe_devices(launch.world_size, launch.use_gpus)
+            logger.info(f"{devices}. Every rank's output is in {launch.log_dir}")
+            run_with_restarts("script", make_call, launch, options)
 
 
 def _claim_logs(folder: Path, ranks: int, nodes: Nodes) -> None:

@@ -12,17 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from abreast.checkpoints.locks import process_owner, sharing_variables
 from abreast.cluster.ranks import Ranks, ranks_set_aside
 from abreast.cluster.schedulers import find_task
 from abreast.cluster.signals import Interrupted, stop_exception
 from abreast.errors import AbreastError, JobError, UsageError
-from abreast.launcher import Launch, join_job, own_exception
+from abreast.launcher import Launch, own_exception
 from abreast.launcher.caller import PersistentWorkers, first_rank, only_rank
 from abreast.launcher.failures.report import failure_info
 from abreast.options import resolve_quietly
-from abreast.scripts.accelerate import device_variables
-from abreast.scripts.supervise import show_event
+from abreast.scripts.supervise import joined_job, show_event
 
 _in_a_call = threading.Lock()
 
@@ -88,12 +86,9 @@ class WorkerPool:
         if self._lone_node:
             yield self._lone_node
             return
-        with join_job(self._options) as (options, nodes):
-            assert options.devices
-            use_gpus, size = not options.use_cpu, options.devices * nodes.count
-            variables = device_variables({}, use_gpus, size) | sharing_variables(process_owner())
-            launch = Launch(options.devices, use_gpus, Path(), variables, 0, nodes, options.ddp_timeout)
-            self._lone_node = launch if nodes.count == 1 else None
+        with joined_job(self._options, {}) as launch:
+            launch = replace(launch, stop_seconds=0, ddp_timeout=self._options.ddp_timeout)
+            self._lone_node = launch if launch.nodes.count == 1 else None
             yield launch
 
     def _started(self, launch: Launch) -> PersistentWorkers:

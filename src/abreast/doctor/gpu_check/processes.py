@@ -14,7 +14,7 @@ import psutil
 
 from abreast.errors import JobError
 from abreast.launcher.rendezvous.addresses import LOOPBACK_ADDRESS, listen
-from abreast.launcher.rendezvous.discovery import PORTS
+from abreast.launcher.rendezvous.connect import PORTS
 
 SHARED_CARD_VARIABLES = {"NCCL_NET": "Socket", "NCCL_MNNVL_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
 

@@ -14,27 +14,20 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from abreast.doctor.gpu_check import gradients, memory
 from abreast.doctor.gpu_check.cases import STARTED, WORKLOADS, Case, Result, named_cases
-from abreast.doctor.gpu_check.gradients import (
-    check_bf16_weights,
-    check_dropout,
-    check_fp16_weights,
-    check_gradients,
-    saved_model,
-)
-from abreast.doctor.gpu_check.memory import check_attention, check_out_of_memory, check_plan
 from abreast.doctor.gpu_check.rank import Rank
 from abreast.files import write_whole
 
 CHECKS: dict[str, Callable[[Case, Rank], Result | None]] = {
-    "gradients": check_gradients,
-    "long-tail": check_gradients,
-    "dropout": check_dropout,
-    "fp16-weights": check_fp16_weights,
-    "bf16-weights": check_bf16_weights,
-    "out-of-memory": check_out_of_memory,
-    "plan": check_plan,
-    "attention": check_attention,
+    "gradients": gradients.check_gradients,
+    "long-tail": gradients.check_gradients,
+    "dropout": gradients.check_dropout,
+    "fp16-weights": gradients.check_fp16_weights,
+    "bf16-weights": gradients.check_bf16_weights,
+    "out-of-memory": memory.check_out_of_memory,
+    "plan": memory.check_plan,
+    "attention": memory.check_attention,
 }
 SECONDS_FOR_PEERS_TO_FAIL = 15
 
@@ -50,7 +43,7 @@ def main(folder: Path, case_seconds: float, names: list[str]) -> None:
     cases = named_cases(names)
     for case in cases:
         if case.model in WORKLOADS:
-            saved_model(case.model, rank)
+            gradients.saved_model(case.model, rank)
     (folder / STARTED).touch()
     for case in cases:
         print("case", case.name, flush=True)

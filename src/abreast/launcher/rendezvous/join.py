@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from abreast.cluster import host
-from abreast.cluster.hazards import nccl_hazards
-from abreast.cluster.nccl import Links, nccl_settings
+from abreast.cluster.hazards import Links, nccl_hazards, nccl_settings
 from abreast.cluster.schedulers import HostView, RankAssignment, SchedulerTask, find_task
 from abreast.errors import UsageError
 from abreast.launcher.rendezvous.addresses import LOOPBACK_ADDRESS, is_loopback, require_interfaces

@@ -195,6 +195,12 @@ class Nodes:
         self.gather(None, FINISHED)
 
 
+def post_failure(log: MessageLog, error: BaseException) -> None:
+    """Tell the other nodes that this one leaves with `error`, which they then raise too."""
+    remote = RemoteError.of(error)
+    log.post(FAILED, remote._replace(message=safe_text(remote.message)))
+
+
 def departure(message: Message, sender: Member, master: Member) -> AbreastError | None:
     """Return the error to raise if the message says that a node has gone."""
     if message.topic == FAILED:

@@ -25,7 +25,7 @@ PACKAGE = Path(__file__).parents[2]
 LAUNCHER_FILES = {
     "<frozen runpy>",
     *(str(PACKAGE / "launcher" / "workers" / name) for name in ("main.py", "pickling.py", "serving.py")),
-    *(str(PACKAGE / "scripts" / name) for name in ("main_module.py", "function.py")),
+    str(PACKAGE / "scripts" / "worker.py"),
 }
 """The files of the frames that lead up to the worker's own code."""
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), "<frozen ", f"{PACKAGE}/")

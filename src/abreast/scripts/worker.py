@@ -1,16 +1,15 @@
-"""Runs a script or a module as `__main__` in a worker, the way the interpreter would.
-
-runpy's public functions take `__main__` away again when the code returns, too soon for its threads and exit
-handlers, which may still pickle its classes.
-"""
+"""Runs the user's script or function in a worker. It imports little, since a script may never need torch."""
 
 import builtins
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,11 @@ class UserScript:
 
 
 def run_as_main(program: UserScript, restarts: int, max_restarts: int) -> None:
+    """Run a script or a module as `__main__`, the way the interpreter would.
+
+    runpy's public functions take `__main__` away again when the code returns, too soon for its threads and
+    exit handlers, which may still pickle its classes.
+    """
     os.environ.update(TORCHELASTIC_RESTART_COUNT=str(restarts), TORCHELASTIC_MAX_RESTARTS=str(max_restarts))
     sys.argv[:] = ["-m" if program.is_module else program.target, *program.arguments]
     path = os.path.abspath(program.target)
@@ -63,3 +67,15 @@ def _module_spec(name: str) -> ModuleSpec:
     if spec is None:
         raise ModuleNotFoundError(f"No module named {name!r}", name=name)
     return spec
+
+
+def run_function(function: Callable[..., T], args: tuple[Any, ...], joins: bool) -> T:
+    """Call the function of `abreast.launch` on this rank's device, in a process group if it `joins` one."""
+    import torch
+    import torch.distributed as dist
+
+    if has_gpu := torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    if joins and not dist.is_initialized():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo")
+    return function(*args)
