@@ -10,7 +10,7 @@ from abreast.errors import UsageError, did_you_mean
 from abreast.notices import logger
 from abreast.options.resolution import option_name
 from abreast.options.settings import LaunchOptions
-from abreast.scripts.main_module import UserScript
+from abreast.scripts.worker import UserScript
 
 _TORCHRUN_NAMES = {"nproc_per_node": "devices", "nnodes": "nodes"}
 _NEEDLESS = ("rdzv_backend", "rdzv_id")

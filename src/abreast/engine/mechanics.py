@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from abreast.cluster.devices import count_devices, release_memory, seeded
-from abreast.cluster.precision import choose_precision
+from abreast.cluster.devices import choose_precision, count_devices, release_memory, seeded
 from abreast.cluster.ranks import Ranks
 from abreast.compat.transformers import turn_off_hub_kernels
 from abreast.fast_paths.base import FastPaths, Setup

@@ -13,7 +13,7 @@ from accelerate.utils import convert_to_fp32
 from transformers.trainer_pt_utils import find_batch_size, nested_concat, nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
-from abreast.cluster.precision import choose_precision
+from abreast.cluster.devices import choose_precision
 from abreast.cluster.ranks import join_ranks
 from abreast.engine.builder import PlannedEngine
 from abreast.engine.engine import Engine

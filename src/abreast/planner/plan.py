@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from abreast.cluster.devices import DTYPES
-from abreast.cluster.precision import choose_precision
+from abreast.cluster.devices import DTYPES, choose_precision
 from abreast.options import Precision, Settings
 from abreast.parallel.layout import Layout
 from abreast.planner.choice import (

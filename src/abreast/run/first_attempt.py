@@ -6,7 +6,7 @@ from typing import Any
 
 from abreast.checkpoints.migrations import PARAMETERS_VERSION, upgrade_advice
 from abreast.checkpoints.store import CheckpointStore
-from abreast.cluster.precision import warn_without_tf32
+from abreast.cluster.devices import warn_without_tf32
 from abreast.errors import UsageError
 from abreast.launcher import Nodes
 from abreast.launcher.workers.process import standby_bytes

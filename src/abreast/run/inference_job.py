@@ -5,8 +5,7 @@ from typing import Any
 
 import transformers
 
-from abreast.cluster.devices import DTYPES
-from abreast.cluster.precision import choose_precision
+from abreast.cluster.devices import DTYPES, choose_precision
 from abreast.data import Table, TokenStore
 from abreast.data.table import quote_list
 from abreast.errors import UsageError
