@@ -159,11 +159,9 @@ def _sagemaker(scheduler: str, environment: Environment) -> SchedulerTask | None
         return None
     except (OSError, ValueError) as error:
         raise ValueError(f"{file} cannot be read ({error})") from error
-    from natsort import natsorted  # Every command and worker imports this module.
-
     match config:
         case {"current_host": str(host), "hosts": [*hosts]} if host in hosts:
-            hosts = natsorted(map(str, hosts))  # algo-2 comes before algo-10
+            hosts = sorted(map(str, hosts), key=_natural_order)
         case _:
             raise ValueError(f"{file} does not have current_host among its hosts")
     return SchedulerTask(
@@ -178,6 +176,11 @@ def _sagemaker(scheduler: str, environment: Environment) -> SchedulerTask | None
         interface=config.get("network_interface_name"),
         variables={"NCCL_HOSTID": host},  # NCCL goes by the host's own name, which may be "aws" on all
     )
+
+
+def _natural_order(name: str) -> list[str | int]:
+    """Return a sort key by which algo-2 comes before algo-10."""
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(re.split(r"(\d+)", name))]
 
 
 def _number(environment: Environment, name: str) -> int:
