@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from abreast.options import schema
-from abreast.options.compat.names import VALUE_SPELLINGS
-from abreast.options.compat.rules import Needless, NotHonoured, Refused, Rule
+from abreast.options.compat.rules import VALUE_SPELLINGS, Needless, NotHonoured, Refused, Rule
 from abreast.options.compat.table import TABLE
 
 PAGE = Path(__file__).with_name("options.md")

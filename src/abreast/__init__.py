@@ -67,7 +67,7 @@ def train(
     Raises `UsageError` if the request is refused, and a worker's own exception or `JobError` if it fails.
     """
     from abreast.options import require_training_inputs, resolve_quietly
-    from abreast.stages import without_training
+    from abreast.options.resolution import without_training
 
     model = options["model"] if hasattr(options.get("model"), "parameters") else None
     if model is not None:

@@ -157,7 +157,7 @@ def test_a_huge_json_row_of_small_values_is_not_parsed(rows_of, monkeypatch, sta
     for module in ("text_file", "json_row_length"):  # and not the parser, which would let it pass
         monkeypatch.setattr(f"abreast.data.{module}.MAX_ROW_CHARACTERS", 200_000)
     monkeypatch.setattr("abreast.data.json_row_length._BLOCK_CHARACTERS", 1001)
-    monkeypatch.setattr("abreast.data.json_rows._BLOCK_CHARACTERS", 1001)
+    monkeypatch.setattr("abreast.data.json_table._BLOCK_CHARACTERS", 1001)
     with pytest.raises(UsageError, match="line 1: the row is longer than the limit"):
         rows_of(start + '{"text": [' + unit * 100_000, "a.json")
 
@@ -167,7 +167,7 @@ def test_long_json_rows_within_the_limit_are_read_however_the_blocks_fall(rows_o
     rows = [{"text": '[{\\"é猫' * count + "\\", "ids": [[1]] * count} for count in range(12)]
     monkeypatch.setattr("abreast.data.json_row_length.MAX_ROW_CHARACTERS", 200)
     for size in (1, 2, 7):
-        for module in ("json_rows", "json_row_length"):
+        for module in ("json_table", "json_row_length"):
             monkeypatch.setattr(f"abreast.data.{module}._BLOCK_CHARACTERS", size)
         assert rows_of(form.format(json.dumps(rows, ensure_ascii=False)[1:-1]), "a.json") == rows
 

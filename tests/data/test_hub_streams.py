@@ -17,12 +17,12 @@ ROWS = [{"text": f"row {number} " + "x" * 200} for number in range(600)]
 READER = """
 import json, sys
 import datasets
-from abreast.data.streaming import remote, retries
+from abreast.data.streaming import remote
 from abreast.data.streaming.opening import stream_dataset
 from abreast.data.streaming.stream import Position
 
 datasets.config.USE_PARQUET_EXPORT = False  # which would ask another host
-retries.PAUSES, remote._REQUEST_BYTES = (0, 0), 8192
+remote.PAUSES, remote._REQUEST_BYTES = (0, 0), 8192
 options = {"cache_dir": None, "token": None, "encoding": None, "expected": ("text",)}
 epochs = {}
 for name in sys.argv[1:]:

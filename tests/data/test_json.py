@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from abreast.data import json_rows
+from abreast.data import json_table
 from abreast.errors import UsageError
 
 VALUES = st.recursive(
@@ -36,7 +36,7 @@ LAYOUTS = [
     block=st.integers(1, 200),
 )
 def test_rows_round_trip_wherever_the_block_ends(rows_of, rows, layout, block):
-    with patch.object(json_rows, "_BLOCK_CHARACTERS", block):
+    with patch.object(json_table, "_BLOCK_CHARACTERS", block):
         assert rows_of(layout(rows), "train.json") == rows
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from abreast.data import open_table
-from abreast.data.places import describe_places, places_of
 from abreast.data.streaming.opening import open_stream
+from abreast.data.table import describe_places, places_of
 from abreast.errors import UsageError
 
 

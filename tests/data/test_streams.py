@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from abreast.data import open_table
-from abreast.data.streaming import retries
+from abreast.data.streaming import remote
 from abreast.data.streaming.opening import open_stream, stream_dataset
 from abreast.data.streaming.stream import Position
 from abreast.errors import UsageError
@@ -147,7 +147,7 @@ def test_an_iterable_dataset_resumes_by_its_state_unless_that_loses_rows(dataset
 
 
 def test_a_network_error_is_retried_until_it_lasts(monkeypatch):
-    monkeypatch.setattr(retries, "PAUSES", (0, 0))
+    monkeypatch.setattr(remote, "PAUSES", (0, 0))
 
     class IterableDataset:
         def __iter__(self):
@@ -162,7 +162,7 @@ def test_a_network_error_is_retried_until_it_lasts(monkeypatch):
     assert rows_in(epoch_of(stream)) == ROWS
     assert not failures
     failures += [100] * 3
-    with pytest.raises(retries.ReadError, match="in 3 attempts: ConnectionResetError"):
+    with pytest.raises(remote.ReadError, match="in 3 attempts: ConnectionResetError"):
         epoch_of(stream)
 
 

@@ -14,9 +14,8 @@ from support.running import job_for
 import abreast
 from abreast.errors import UsageError
 from abreast.models import stored_tensors
-from abreast.models.any_module import write_module
 from abreast.models.loading import build_model
-from abreast.models.saving import names_to_save, save_model
+from abreast.models.saving import names_to_save, save_model, write_module
 
 ROWS = [{"prompt": "w1 w2", "completion": "w4 w5"}]
 LABELLED = [{"text": "w1", "label": "oak"}, {"text": "w2", "label": "elm"}]

@@ -11,8 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from abreast.errors import UsageError
 from abreast.options import resolve
-from abreast.options.compat.recipe import Held
-from abreast.options.compat.recipe_templates import ALPACA, CHATML
+from abreast.options.compat.recipe import ALPACA, CHATML, Held
 from abreast.options.compat.table import RULES, TOOLS
 
 AXOLOTL = {"base_model": "m", "datasets": [{"path": "a.jsonl", "type": "chat_template"}]}

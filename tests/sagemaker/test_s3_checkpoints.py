@@ -68,7 +68,7 @@ def test_a_missing_bucket_is_named(tmp_path):
 @pytest.fixture
 def short_leases(monkeypatch):
     for name, seconds in {"RENEWAL_SECONDS": 0.1, "_POLL_SECONDS": 0.02}.items():
-        monkeypatch.setattr(f"abreast.checkpoints.s3_lease.{name}", seconds)
+        monkeypatch.setattr(f"abreast.checkpoints.s3.{name}", seconds)
 
 
 def test_a_prefix_serves_one_run_at_a_time(aws, tmp_path, short_leases):
@@ -88,7 +88,7 @@ def test_a_prefix_serves_one_run_at_a_time(aws, tmp_path, short_leases):
 def test_a_run_that_seemed_dead_loses_the_prefix_and_saves_no_more(aws, tmp_path, monkeypatch, sign):
     aws.put("s3://runs/other")
     first, second = (open_store("s3://runs/one", tmp_path, owner) for owner in ("first", "second"))
-    monkeypatch.setattr(f"abreast.checkpoints.s3_lease.{sign[0]}", sign[1])
+    monkeypatch.setattr(f"abreast.checkpoints.s3.{sign[0]}", sign[1])
     with first.locked(), second.locked():
         save(second, 1)
         with pytest.raises(JobError, match="lost its lock"):

@@ -7,7 +7,7 @@ import pytest
 
 from abreast import UsageError
 from abreast.data import open_table
-from abreast.data.streaming import remote, retries
+from abreast.data.streaming import remote
 from abreast.data.streaming.opening import open_stream
 from abreast.data.streaming.stream import Position
 
@@ -38,7 +38,7 @@ def test_an_object_a_prefix_and_a_glob(aws):
 
 
 def test_a_busy_server_is_asked_again_and_a_changed_object_is_refused(aws, monkeypatch):
-    monkeypatch.setattr(retries, "PAUSES", (0, 0))
+    monkeypatch.setattr(remote, "PAUSES", (0, 0))
     monkeypatch.setattr(remote, "_REQUEST_BYTES", 4096)
     aws.put("s3://data/a.jsonl", LINES)
     stream = stream_of("s3://data/a.jsonl")
@@ -50,10 +50,10 @@ def test_a_busy_server_is_asked_again_and_a_changed_object_is_refused(aws, monke
     aws.refuse("GET /data/a.jsonl", "SlowDown", "", 503, times=2)
     assert first_window() == expected
     aws.refuse("GET /data/a.jsonl", "SlowDown", "", 503, times=3)
-    with pytest.raises(retries.ReadError, match="in 3 attempts"):
+    with pytest.raises(remote.ReadError, match="in 3 attempts"):
         first_window()
     aws.put("s3://data/a.jsonl", LINES.upper())
-    with pytest.raises(retries.ReadError, match="stay unchanged"):
+    with pytest.raises(remote.ReadError, match="stay unchanged"):
         first_window()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from abreast.run import first_attempt
+from abreast.run import resume
 
 
 def _is_last_rank():
@@ -101,6 +101,4 @@ def planted(monkeypatch, sabotage):
     """Makes `abreast.train` run into the fault."""
     from abreast.run.prepare import prepare_job
 
-    monkeypatch.setattr(
-        first_attempt, "prepare_job", lambda *args, **kwargs: sabotage(prepare_job(*args, **kwargs))
-    )
+    monkeypatch.setattr(resume, "prepare_job", lambda *args, **kwargs: sabotage(prepare_job(*args, **kwargs)))

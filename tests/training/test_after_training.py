@@ -15,12 +15,11 @@ from support.running import _train_all, attempt_for, has_gpus, job_for, on_ranks
 
 import abreast
 from abreast.cli import main
+from abreast.options.resolution import without_training
 from abreast.planner.hardware import find_hardware
 from abreast.planner.inference import inference_layout
-from abreast.run.inference_job import prepare_inference
+from abreast.run.inference import prepare_inference, resolve_given, resolve_request
 from abreast.run.objects import NO_OBJECTS, UserObjects
-from abreast.run.request import resolve_given, resolve_request
-from abreast.stages import without_training
 from abreast.tasks.base import Evaluation
 from abreast.tasks.causal_lm import CausalLM
 from abreast.training.inference import infer_on_this_rank

@@ -21,12 +21,10 @@ from abreast.models.source import load_config
 from abreast.options import resolve
 from abreast.planner.hardware import find_hardware
 from abreast.run import prepare
-from abreast.run.first_attempt import first_attempt
 from abreast.run.identity import public_record
-from abreast.run.inference_job import prepare_inference
+from abreast.run.inference import prepare_inference, resolve_given, resolve_request
 from abreast.run.objects import NO_OBJECTS, UserObjects, stored_objects
-from abreast.run.request import resolve_given, resolve_request
-from abreast.run.resume import PreviousRun
+from abreast.run.resume import PreviousRun, first_attempt
 from abreast.run.source import EXPORTED_RECORD, find_source
 from abreast.tasks.examples import Examples
 from abreast.tasks.preference import DPO

@@ -20,11 +20,10 @@ from abreast.errors import UsageError
 from abreast.models.added_tokens import AddedTokens
 from abreast.models.loading import build_model
 from abreast.models.saving import names_to_save, save_model
-from abreast.reporting.hub.loading_code import loading_code
-from abreast.reporting.hub.local_paths import public_content
-from abreast.reporting.hub.model_files import model_files
-from abreast.run.first_attempt import with_plain_parameters
+from abreast.reporting.hub.model_card import loading_code
+from abreast.reporting.hub.model_files import model_files, public_content
 from abreast.run.identity import run_record
+from abreast.run.resume import with_plain_parameters
 from abreast.tasks.classification import Classification
 
 pytestmark = pytest.mark.slow

@@ -1,8 +1,8 @@
-"""Stores what a run has logged in files that never change, so that a save need not write it all again."""
+"""Reads what a run has logged, and stores it in files that never change, so that no save writes it all."""
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,8 @@ Entry = dict[str, Any]
 
 MOST_ENTRIES = 2**13
 """In one part. It bounds what a save writes again."""
+Figures = Mapping[str, Any]
+"""One object of `metrics.jsonl`."""
 
 
 def to_json(value: Any) -> Any:
@@ -78,7 +80,7 @@ def read_history(store: CheckpointStore, step: int, metrics: Path) -> list[Entry
     for name, part in sorted(manifest.history.items(), key=lambda item: item[1]["start"]):
         content = store.read_history_part(step, name)
         if hashlib.sha256(content).hexdigest() != part["sha256"]:
-            logged = _read_lines(metrics) if logged is None else logged
+            logged = read_metrics(metrics) if logged is None else logged
             content = Part.of(logged, part["start"], part["end"]).content
         if hashlib.sha256(content).hexdigest() == part["sha256"]:
             entries += json.loads(content)
@@ -90,10 +92,14 @@ def read_history(store: CheckpointStore, step: int, metrics: Path) -> list[Entry
     return entries
 
 
-def _read_lines(metrics: Path) -> list[Entry]:
+def read_metrics(metrics: Path) -> list[Entry]:
     entries = []
-    # A kill may have cut the last line short.
-    with suppress(FileNotFoundError, ValueError), metrics.open("rb") as lines:
+    with suppress(FileNotFoundError), metrics.open("rb") as lines:
         for line in lines:
-            entries.append(json.loads(line))
+            with suppress(ValueError):  # a line that is still being written, or that a kill cut short
+                entries.append(json.loads(line))
     return entries
+
+
+def is_evaluation(figures: Figures) -> bool:
+    return "loss" not in figures

@@ -13,6 +13,7 @@ from abreast.notices import logger
 from abreast.redaction import redact
 from abreast.version import VERSION
 
+_RUNS = ("train", "evaluate", "predict", "plan", "preview")
 _COMMANDS = [
     "train",
     "evaluate",
@@ -35,7 +36,7 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name in _COMMANDS:
-            return getattr(importlib.import_module(f"abreast.cli.{name}"), name)
+            return getattr(importlib.import_module(f"abreast.cli.{'runs' if name in _RUNS else name}"), name)
         if ctx.resilient_parsing or name.startswith("-"):
             return None
         nearest = did_you_mean(name, _COMMANDS) or f" The commands are {', '.join(_COMMANDS)}."

@@ -1,16 +1,20 @@
-"""Tokenized examples in one memory-mapped Arrow file.
+"""Tokenized examples in one memory-mapped Arrow file, which is kept between runs.
 
 Each field is a column of lists of 32-bit words. Whether those are integers or floats may be known only
 after the first batches are written, so the last batch, which is empty, says it, along with the metadata.
+A file is named `KEY-CONTENT.arrow` after two digests: it appears whole or not at all, and damage shows.
 """
 
 import copy
 import hashlib
 import io
 import json
+import os
+import uuid
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate, chain
 from numbers import Integral
 from pathlib import Path
@@ -18,6 +22,7 @@ from typing import Any, overload
 
 import numpy as np
 import pyarrow as pa
+from filelock import FileLock
 
 from abreast.errors import JobError, UsageError
 
@@ -26,6 +31,8 @@ Example = dict[str, np.ndarray]
 _BATCH_NUMBERS = 1 << 20
 _BATCH_EXAMPLES = 1 << 14
 _COLUMN = pa.list_(pa.int32())
+_FORMAT_VERSION = 1
+_DIGITS = 32
 
 
 class TokenStore(Sequence[Example]):
@@ -179,3 +186,80 @@ def serialize(examples: Iterable[Mapping[str, Sequence[float]]], metadata: dict[
         notes = {"types": {field: c.kind or "i" for field, c in columns.items()}, "metadata": metadata}
         writer.write_batch(batch(), custom_metadata={"abreast": json.dumps(notes)})
     yield sink.getvalue()
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("ABREAST_CACHE"):
+        return Path(os.path.expanduser(chosen)).absolute()
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "abreast").absolute()
+
+
+def cached_store(
+    key: Mapping[str, Any],
+    build: Callable[[dict[str, Any]], Iterable[Mapping[str, Sequence[float]]]],
+    *,
+    rebuild: bool = False,
+) -> tuple[TokenStore, bool]:
+    """The store for `key`, and whether it was reused.
+
+    Otherwise `build(metadata)` yields its examples, and may fill `metadata`, which is kept with them.
+    """
+    described = json.dumps([_FORMAT_VERSION, dict(key)], sort_keys=True)
+    name = hashlib.sha256(described.encode()).hexdigest()[:_DIGITS]
+    folder = cache_folder()
+    with ExitStack() as held:
+        with _explained(folder):
+            # Looked for before the lock too, so that a cache that is read-only can be used.
+            path = None if rebuild else _find_intact(folder, name)
+            if path is None:
+                folder.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(folder / f"{name}.lock"))
+                path = None if rebuild else _find_intact(folder, name)
+        if path:
+            return TokenStore(path, name), True
+        metadata: dict[str, Any] = {}
+        return TokenStore(_write(folder, name, serialize(build(metadata), metadata)), name), False
+
+
+def _find_intact(folder: Path, name: str) -> Path | None:
+    for path in folder.glob(f"{name}-*.arrow"):
+        try:
+            with path.open("rb") as file:
+                content = hashlib.file_digest(file, "sha256").hexdigest()
+        except FileNotFoundError:  # another process has just replaced it
+            continue
+        if path.stem == f"{name}-{content[:_DIGITS]}":
+            return path
+    return None
+
+
+def _write(folder: Path, name: str, pieces: Iterable[bytes]) -> Path:
+    partial = folder / f"{name}-{uuid.uuid4().hex}.partial"
+    content = hashlib.sha256()
+    with _explained(folder):
+        for abandoned in folder.glob(f"{name}-*.partial"):
+            abandoned.unlink(missing_ok=True)
+    try:
+        for piece in pieces:  # outside `_explained`: an error of the builder is not the cache's
+            content.update(piece)
+            with _explained(folder), partial.open("ab") as file:
+                file.write(piece)
+        with _explained(folder):
+            path = partial.replace(folder / f"{name}-{content.hexdigest()[:_DIGITS]}.arrow")
+            for outdated in set(folder.glob(f"{name}-*.arrow")) - {path}:
+                outdated.unlink(missing_ok=True)
+        return path
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"The token cache in {folder} cannot be written: {error.strerror or error}. "
+            "Set ABREAST_CACHE to a folder that is writable and has room, or delete old files from this one."
+        ) from None

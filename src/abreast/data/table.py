@@ -1,12 +1,12 @@
-"""Defines `Table`, the interface of every source of rows, and finds columns by name."""
+"""Defines `Table`, the interface of every source of rows, and finds its columns and its rows' places."""
 
 import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 from abreast.errors import UsageError, did_you_mean
@@ -121,3 +121,22 @@ def pluralize(count: int, noun: str) -> str:
 def quote_list(names: Sequence[str], limit: int = 20) -> str:
     shown = ", ".join(repr(name if len(name) <= 60 else name[:57] + "...") for name in names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def describe_places(rows: Iterable[Row]) -> dict[str, Any]:
+    """Return, as JSON, how many rows there are and where the gaps between them lie."""
+    count, gaps = 0, []
+    for row in rows:
+        if row.skipped_before:
+            gaps.append([count, row.skipped_before])
+        count += 1
+    return {"rows": count, "gaps": gaps}
+
+
+def places_of(examples: int, described: Mapping[str, Any] | None) -> Iterable[int]:
+    """Return each example's row, from 0. If the examples are not one for each row, return their numbers."""
+    if described is None or described["rows"] != examples:
+        return range(examples)
+    gaps = dict(described["gaps"])
+    skipped = accumulate(gaps.get(number, 0) for number in range(examples))
+    return (number + count for number, count in enumerate(skipped))

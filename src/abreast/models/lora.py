@@ -11,9 +11,16 @@ from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from abreast.errors import UsageError, did_you_mean
-from abreast.models.experts import expert_targets
 from abreast.options import Settings
 from abreast.parallel.parameters import set_tensor
+
+_PARTS: dict[str, list[tuple[str, ...]]] = {
+    "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3"), ("gate_up_proj",)],
+    "gate_proj": [("gate_proj",)],
+    "up_proj": [("up_proj",)],
+    "down_proj": [("down_proj",), ("w2",)],
+}
+"""Each fused parameter, with the ways in which checkpoints and recipes name the layers that it holds."""
 
 
 def require_lora_inputs(settings: Settings, only_planning: bool) -> None:
@@ -50,7 +57,7 @@ def add_adapter(
     elif targets == ["all-linear"] or (targets is None and model.config.model_type not in usual):
         targets = "all-linear"
     elif targets:
-        of_experts, for_experts = expert_targets(model, targets, settings)
+        of_experts, for_experts = _expert_targets(model, targets, settings)
         targets = _layer_targets(model, targets, of_experts)
     if as_text_model and model.config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         peft_task = None  # peft then records the model's own class, for AutoPeftModel
@@ -74,13 +81,17 @@ def add_adapter(
     if as_text_model and targets == "all-linear":  # short names also match the language model alone
         short_names = {name.rpartition(".")[2] for name in adapted.targeted_module_names}
         adapted.active_peft_config.target_modules = short_names
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.to(torch.float32)
     for layer in adapted.modules():
         if hasattr(layer, "cast_input_dtype_enabled"):
             layer.cast_input_dtype_enabled = False  # autocast would only undo peft's cast to fp32
-    return adapted
+    return trainable_in_fp32(adapted)
+
+
+def trainable_in_fp32(model: Any) -> Any:
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float()
+    return model
 
 
 @contextmanager
@@ -217,3 +228,35 @@ def _tie_copies(adapted: Any) -> None:
             copy = wrapper.modules_to_save[adapted.active_adapter]
             for name, original in wrapper.original_module.named_parameters(remove_duplicate=False):
                 set_tensor(copy, name, copies.setdefault(original, copy.get_parameter(name)))
+
+
+def _expert_targets(
+    model: Any, targets: Sequence[str], settings: Settings
+) -> tuple[set[str], dict[str, Any]]:
+    """Return the targets that name fused experts, and the arguments of `LoraConfig` that adapt those.
+
+    peft does the same for some architectures. For the others it would adapt only the shared experts.
+    """
+    fused = {name for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name}
+    reached: set[str] = set()
+    parameters, ranks, alphas = [], {}, {}
+    for leaf, spellings in _PARTS.items():
+        if not any(name.endswith(f".{leaf}") for name in fused):
+            continue
+        for parts in spellings:
+            if not (named := [part for part in parts if part in targets]):
+                continue
+            if len(named) < len(parts):
+                raise UsageError(
+                    f"lora_target_modules: the experts of this model hold {' and '.join(parts)} as one "
+                    f"weight, so {named[0]} cannot be adapted alone. Name both, or neither."
+                )
+            reached.update(parts)
+            parameters.append(leaf)
+            if len(parts) > 1:  # each part gets its rank, at the same scale
+                pattern = rf".*\.{re.escape(leaf)}"
+                ranks[pattern], alphas[pattern] = (
+                    len(parts) * each for each in (settings.lora_r or 0, settings.lora_alpha)
+                )
+    arguments = {"target_parameters": sorted(set(parameters)), "rank_pattern": ranks, "alpha_pattern": alphas}
+    return reached, arguments if reached else {}

@@ -1,9 +1,9 @@
-"""Writes a trained model so that transformers, or peft, loads it without abreast."""
+"""Writes a trained model, in the type that is asked for, so that it loads without abreast."""
 
 import copy
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,22 @@ import safetensors.torch
 import torch
 import transformers
 
+from abreast.checkpoints.locks import locked_folder
+from abreast.cluster.devices import DTYPES
+from abreast.compat.transformers import as_constructed, names_listed_for_fp32
+from abreast.errors import UsageError
+from abreast.files import written_whole
 from abreast.models.added_tokens import table_names, trained_tables, vocabulary_layers
-from abreast.models.casting import cast, cast_model
 from abreast.models.loading import ModelSpec, cover_vocabulary, load_pretrained
-from abreast.models.lora import base_model_of
+from abreast.models.lora import base_model_of, is_stock
 from abreast.models.multimodal import WHOLE_MODEL_CLASS, with_text_model_keys
+from abreast.models.origin import Origin
 from abreast.models.source import ADAPTER_CONFIG
-from abreast.models.stored_files import write_stored_files
-from abreast.models.stored_tensors import StoredTensors, Weights
+from abreast.models.stored_tensors import StoredTensors, Weights, write_stored_files
 from abreast.notices import logger
 from abreast.options import Precision
+from abreast.ownership.model_folder import is_folder, model_on_request
+from abreast.ownership.names import ANY_WHOLE_WEIGHTS, matching
 from abreast.parallel.parameters import parameter_specs, set_tensor
 
 BASE_CONFIG = "base_config"
@@ -29,6 +35,9 @@ BASE_CONFIG = "base_config"
 
 A config.json beside the adapter would make transformers take the folder for a whole model.
 """
+_MOST_HARMLESS_ROUNDING = 0.5
+"""As a share of what training changed."""
+_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
 
 def names_to_save(model: Any, model_spec: ModelSpec) -> set[str] | None:
@@ -100,7 +109,7 @@ def load_generation_config(model: Any, adapter: Path) -> None:
 def _save_whole(model: Any, weights: Weights, model_spec: ModelSpec, folder: Path) -> None:
     settings, stored = model_spec.settings, StoredTensors(model, model_spec.origin)
     untrained = StoredTensors(model, model_spec.trained_from) if model_spec.trained_from else stored
-    weights, dtype = cast_model(model, weights, stored, untrained, settings.save_dtype)
+    weights, dtype = _cast_model(model, weights, stored, untrained, settings.save_dtype)
     keeps_keys = model_spec.model_object and not settings.lora_r  # the weights go back into the user's object
     with _default_generation_config(model):
         stored.save_with(weights, folder, save_original_format=not keeps_keys)
@@ -196,3 +205,100 @@ def merged_model(model_spec: ModelSpec, adapter: Path) -> Any:
     if hasattr(merged.config, "tie_word_embeddings"):
         merged.config.tie_word_embeddings = is_tied
     return merged
+
+
+def _cast_model(
+    model: Any,
+    weights: Weights,
+    stored: StoredTensors,
+    untrained: StoredTensors,
+    save_dtype: Precision | None,
+) -> tuple[Weights, torch.dtype | None]:
+    """As `cast`, for a whole model. It also warns if the rounding undoes the training."""
+    exact = stored.in_fp32_among_16_bits()
+    weights = weights | {  # loading in 16 bits has rounded these
+        name: tensor
+        for name, tensor in exact.items()
+        if name in weights and weights[name].itemsize < 4 and tensor.to(weights[name]).equal(weights[name])
+    }
+    spared = {*exact, *_needing_fp32(model, DTYPES[save_dtype])} if save_dtype in ("bf16", "fp16") else ()
+    converted, dtype = cast(weights, save_dtype, "model", spared)
+    is_rounded = dtype not in (None, torch.float32)
+    if (
+        is_rounded
+        and (share := untrained.rounding_against_change(weights, converted)) > _MOST_HARMLESS_ROUNDING
+    ):
+        logger.warning(
+            f"save_dtype {save_dtype} loses much of the training's effect: rounding moves the trained "
+            f"weights {share:.0%} as far as the training did. Without save_dtype, fp32 keeps the effect."
+        )
+    return converted, dtype
+
+
+def _needing_fp32(model: Any, dtype: torch.dtype) -> set[str]:
+    """Return the tensors that transformers holds in fp32 when it loads the model in `dtype`."""
+    constructed = as_constructed(model, dtype).state_dict() if is_stock(model) else {}
+    in_fp32 = {name for name, tensor in constructed.items() if tensor.dtype == torch.float32}
+    return in_fp32 | names_listed_for_fp32(model, dtype)
+
+
+def cast(
+    weights: Weights, save_dtype: Precision | None, what: str, spared: Collection[str] = ()
+) -> tuple[Weights, torch.dtype | None]:
+    """Return the weights as they are to be saved, and the dtype that they were cast to, if any."""
+    if save_dtype is None:
+        return weights, None
+
+    def identity(weight: torch.Tensor) -> tuple[Any, ...]:
+        return weight.data_ptr(), weight.shape, weight.stride()
+
+    dtype, converted = DTYPES[save_dtype], {}
+    # Tied weights stay one tensor.
+    shared = {identity(weight): weight for name, weight in weights.items() if name in spared}
+    for name, weight in weights.items():
+        if (key := identity(weight)) not in shared:
+            shared[key] = weight.to(dtype) if weight.is_floating_point() else weight
+        converted[name] = shared[key]
+        if (converted[name].isinf() & weight.isfinite()).any():
+            logger.warning(
+                f"The {what} is not saved in {save_dtype}, but as it was trained: {name} would overflow, "
+                f"as it reaches {weight.abs().max():.3g}. save_dtype bf16 has the range for it."
+            )
+            return weights, None
+    return converted, dtype
+
+
+def save_weights(model: Any, weights: Weights, path: Path, owner: str) -> None:
+    """Save any module, as a folder for `from_pretrained`, a safetensors file or a file for `torch.load`.
+
+    A folder that is locked by another run than `owner` is refused.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if hasattr(model, "save_pretrained") and path.suffix not in _FILE_SUFFIXES:
+        with locked_folder(path, owner), model_on_request(path, origin_of(model)) as stage:
+            write_module(model, weights, stage)
+        return
+    is_of_base = matching([path.name], ANY_WHOLE_WEIGHTS) and is_folder(origin_of(model), path.parent)
+    if is_of_base and hasattr(model, "peft_config") and path.exists():
+        raise UsageError(f"{path} is the base model of this adapter. Save to another file, or to a folder.")
+    with written_whole(path) as partial:
+        if path.suffix == ".safetensors":
+            write_tensors(weights, partial)
+        else:
+            with partial.open("wb") as stream:
+                torch.save(weights, stream)
+
+
+def write_module(model: Any, weights: Weights, stage: Path) -> None:
+    """Write the model into a folder, by its own `save_pretrained` if it has one."""
+    if isinstance(model, transformers.PreTrainedModel):
+        StoredTensors(model, Origin(origin_of(model))).save_with(weights, stage)
+    elif hasattr(model, "save_pretrained"):
+        model.save_pretrained(stage, state_dict=weights)
+    else:
+        write_tensors(weights, stage / "model.safetensors")
+
+
+def origin_of(model: Any) -> str | None:
+    """Return the name or the folder from which the model, or the base of an adapter, was loaded."""
+    return getattr(model, "name_or_path", None)

@@ -1,4 +1,4 @@
-"""Finds a model's config, tokenizer and weights, or says why it cannot."""
+"""Finds a model's config, tokenizer and weights, or says why it cannot. Code that they name needs trust."""
 
 import os
 from collections.abc import Iterator
@@ -12,8 +12,8 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.constants import HF_HUB_CACHE
 from transformers.utils import cached_file
 
+from abreast.compat.transformers import forget_kernels_except
 from abreast.errors import UsageError, did_you_mean
-from abreast.models.named_code import drop_named_kernels, refuse_named_module
 from abreast.options import Settings
 from abreast.ownership.unrecorded import read_object
 
@@ -25,6 +25,7 @@ _WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.spm", "tekken.json")
+_BUILT_IN_KERNELS = ("eager", "sdpa", "flex_attention", "grouped_mm", "batched_mm")
 
 
 def hub_arguments(settings: Settings, name: str) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def load_config(settings: Settings) -> Any:
             )
     config = _overridden(config, settings.config_overrides, from_defaults=_is_model_type(name))
     if not settings.trust_remote_code:
-        drop_named_kernels(config)
+        _drop_named_kernels(config)
     return config
 
 
@@ -205,3 +206,22 @@ def _known_models(missing: Path) -> list[str]:
     cached = Path(HF_HUB_CACHE).glob("models--*")
     downloaded = [path.name.split("--", 1)[1].replace("--", "/") for path in cached]
     return downloaded + [str(config.parent) for config in missing.parent.glob("*/config.json")]
+
+
+def _drop_named_kernels(config: Any) -> None:
+    """Leave the model its default kernels in the place of any that would be downloaded from the hub.
+
+    A kernel changes no result. The user's own `attn_implementation` is applied later, whatever it names.
+    """
+    installed = ["flash_attention_2"] if transformers.utils.is_flash_attn_2_available() else []
+    forget_kernels_except(config, [*_BUILT_IN_KERNELS, *installed])
+
+
+def refuse_named_module(adapter_config: dict[str, Any], name: str, settings: Settings) -> None:
+    """peft imports the module `megatron_core` of an adapter that has a `megatron_config`."""
+    if adapter_config.get("megatron_config") and not settings.trust_remote_code:
+        module = adapter_config.get("megatron_core", "megatron.core")
+        raise UsageError(
+            f"The adapter in {name} asks for the module {module!r} to be imported. If you trust that code, "
+            "add --trust_remote_code."
+        )

@@ -1,10 +1,10 @@
-"""Compares a model with the checkpoint that it came from, for what a plain save would lose of that."""
+"""Finds what a plain save would lose of the checkpoint that a model came from: tensors, types and files."""
 
 import functools
 import json
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import safetensors.torch
@@ -12,6 +12,7 @@ import torch
 from transformers.modeling_utils import load_state_dict
 
 from abreast.compat.transformers import is_expected_to_go_unread, key_renamer
+from abreast.models.embedder import MODULES, OWN_CONFIG, READING_CONFIGS
 from abreast.models.multimodal import TOWER_PART
 from abreast.models.origin import Origin
 
@@ -21,6 +22,15 @@ _INDEX = "model.safetensors.index.json"
 _SHARD_WITH_ADDITIONS = "5GB"
 """The last file is written a second time, with the unread tensors in it, so it should be small."""
 _SAMPLES_OF_A_WEIGHT = 2**14
+PROCESSOR_FILES = (
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    "audio_tokenizer_config.json",
+)
+PROCESSOR_TEMPLATE = "chat_template.json"
+SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
+"""transformers no longer saves these, and converters such as llama.cpp's read them."""
+_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
+_TASK_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")
 
 
 class StoredTensors:
@@ -141,3 +151,31 @@ def _add_tensors(tensors: Weights, file: Path) -> None:
         index["weight_map"] = dict.fromkeys(added, file.name) | index["weight_map"]
         index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in added.values())
         index_file.write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+def read_stored_files(origin: Origin, auto_class: str, *, has_own_tokenizer: bool = True) -> dict[str, bytes]:
+    """Return them by name. A new head on an embedding model takes the place of its pooling."""
+    names = [*PROCESSOR_FILES, *([PROCESSOR_TEMPLATE, *SENTENCEPIECE_FILES] if has_own_tokenizer else [])]
+    has_new_head = auto_class.endswith(_TASK_HEADS) and not any(
+        name.endswith(auto_class.rpartition("For")[2])
+        for name in origin.json("config.json").get("architectures") or ()
+    )
+    names += [] if has_new_head else embedder_files(origin)
+    return {name: file.read_bytes() for name in names if (file := origin.file(name))}
+
+
+def embedder_files(origin: Origin) -> list[str]:
+    """Return the names that sentence-transformers' files may have, if the model has such files."""
+    paths = [str(each.get("path", "")) for each in origin.json(MODULES, list) if isinstance(each, dict)]
+    inside = [path for path in map(PurePosixPath, paths) if not path.is_absolute() and ".." not in path.parts]
+    of_modules = [f"{path}/{name}" for path in inside if path.parts for name in _MODULE_FILES]
+    return [MODULES, OWN_CONFIG, *READING_CONFIGS, *of_modules] if paths else []
+
+
+def write_stored_files(files: Mapping[str, bytes], folder: Path) -> None:
+    """Add the files to a saved model. What the save itself has written is newer, and stays."""
+    for name, content in files.items():
+        has_newer_template = name == PROCESSOR_TEMPLATE and (folder / "chat_template.jinja").exists()
+        if not (has_newer_template or (folder / name).exists()):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)

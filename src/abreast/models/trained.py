@@ -10,6 +10,7 @@ import torch
 from abreast.checkpoints.io import read_tensors
 from abreast.errors import UsageError
 from abreast.models.loading import ModelSpec, build_meta_model, build_model, cover_vocabulary, load_pretrained
+from abreast.models.lora import trainable_in_fp32
 from abreast.notices import muted
 from abreast.options import Precision
 from abreast.parallel.state import model_tensors
@@ -59,7 +60,7 @@ class TrainedModel:
         config = peft.PeftConfig.from_pretrained(str(self.adapter))
         config.inference_mode, config.init_lora_weights = False, True
         with torch.device("meta"):
-            return _trainable_in_fp32(peft.get_peft_model(model, config))
+            return trainable_in_fp32(peft.get_peft_model(model, config))
 
 
 def _load_checkpoint(model: Any, folder: Path) -> None:
@@ -94,11 +95,4 @@ def _with_adapter(base: Any, folder: Path) -> tuple[Any, set[str]]:
         ) from error
     names = peft.load_peft_weights(str(folder), "cpu")
     stored = {name.removeprefix("base_model.model.").replace(".base_layer", "") for name in names}
-    return _trainable_in_fp32(model), stored
-
-
-def _trainable_in_fp32(model: Any) -> Any:
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight.data = weight.data.float()
-    return model
+    return trainable_in_fp32(model), stored

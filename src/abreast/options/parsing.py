@@ -1,7 +1,10 @@
-"""Parses the value of one option, or says in a sentence what is wrong with it."""
+"""Parses an option's value, and says in a sentence what is wrong with a value or with a name."""
 
+import difflib
 import enum
+import re
 import reprlib
+from collections.abc import Collection
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -9,7 +12,6 @@ from pydantic import TypeAdapter, ValidationError
 from abreast.errors import UsageError, did_you_mean
 from abreast.options import schema
 from abreast.options.settings import Settings
-from abreast.options.unknown import suggestion
 from abreast.redaction import redact
 
 _BOOLEAN = TypeAdapter(bool)
@@ -23,6 +25,7 @@ _EXPECTED_BY_ERROR_PREFIX = {
     "string_": "should be text",
     "path_": "should be a path",
 }
+HELP = "`abreast train --help` lists the options."
 
 
 def shown(value: Any) -> str:
@@ -61,6 +64,48 @@ def read_setting(name: str, spelled: str, value: Any) -> Any:
     if name == "token":
         raise UsageError(f"{spelled} {expected}.")
     # An optimizer with a like name, such as lion_8bit, is another algorithm.
-    suggest = suggestion if name == "optim" else did_you_mean
+    suggest = _suggestion if name == "optim" else did_you_mean
     nearest = suggest(value, schema.choices(name)) if isinstance(value, str) else ""
     raise UsageError(f"{spelled} {expected}, not {shown(value)}.{nearest}")
+
+
+def describe_unknown(spelled: str, known: Collection[str]) -> str:
+    # What follows a name by mistake, as in "token: secret", is not repeated.
+    word = redact(re.sub(r"(?s)(?<=[\s:=]).+", "...", spelled))
+    return f"Unknown option {word!r}.{_suggestion(word, known)}"
+
+
+def _suggestion(given: str, known: Collection[str]) -> str:
+    """A sentence, with a leading space, that names what `given` misspells or abbreviates; else empty.
+
+    Mere likeness is not enough: `lora_rank` is like `local_rank`, and `use_lora` like `use_dora`.
+    """
+    words = re.findall(r"[^\W_]+", given.lower())
+    vocabulary = {word for name in known for word in name.split("_")}
+    joined = "_".join(words)
+
+    def is_meant(name: str) -> bool:
+        parts = name.split("_")
+        return "".join(words) == "".join(parts) or (
+            len(words) == len(parts)
+            and all(_is_slip(word, part, vocabulary) for word, part in zip(words, parts, strict=True))
+        )
+
+    completions = [name for name in known if name.startswith(f"{joined}_")]
+    meant = list(filter(is_meant, known)) or (completions if len(completions) == 1 else [])
+    nearest = difflib.get_close_matches(joined, meant, n=1, cutoff=0)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def _is_slip(word: str, meant: str, vocabulary: Collection[str]) -> bool:
+    from rapidfuzz.distance import OSA  # Only a mistake waits for it.
+
+    if re.sub(r"\D", "", word) != re.sub(r"\D", "", meant):
+        return False
+    if word in (meant, f"{meant}s") or (len(word) >= 3 and meant.startswith(word)):
+        return True
+    if word in vocabulary or len(meant) < 3:
+        return False
+    if len(word) == len(meant) == 3 and sorted(word) != sorted(meant):  # gpu is not a slip for cpu
+        return False
+    return OSA.distance(word, meant) == 1

@@ -1,7 +1,7 @@
 """Resolves options from files, flags, keywords and arguments objects into one `Settings`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from abreast.errors import UsageError
@@ -13,9 +13,8 @@ from abreast.options.compat.recipe import Tool
 from abreast.options.compat.rules import ForeignConfig, Rule
 from abreast.options.compat.table import ALWAYS_COUNTS, IS_DERIVED, RULES, TOOLS
 from abreast.options.compat.trl import task_of_config
-from abreast.options.parsing import plain
+from abreast.options.parsing import HELP, describe_unknown, plain, read_boolean
 from abreast.options.settings import Settings
-from abreast.options.unknown import HELP, describe_unknown
 
 
 def resolve(*layers: Mapping[str, Any] | object) -> Settings:
@@ -136,3 +135,24 @@ def _is_derived(arguments: Any, name: str) -> bool:
     # A script's own dataclass may share a field's name with the Trainer's, but derives nothing.
     is_trainers = any(base.__name__ == "TrainingArguments" for base in type(arguments).__mro__)
     return is_trainers and name in IS_DERIVED and IS_DERIVED[name](arguments)
+
+
+def without_training(layers: Sequence[Any]) -> list[Any] | None:
+    """Return the layers of options without `do_train` if they ask for no training, and otherwise None."""
+    trains, remaining = None, []
+    for layer in layers:
+        if isinstance(layer, Mapping):
+            spellings = [spelled for spelled in layer if option_name(str(spelled)) == "do_train"]
+            for spelled in spellings:
+                value = plain(layer[spelled])
+                trains = None if value is None else read_boolean(spelled, value)
+            remaining.append({spelled: value for spelled, value in layer.items() if spelled not in spellings})
+        else:  # an arguments object, whose default of False says nothing
+            trains = getattr(layer, "do_train", None) or trains
+            remaining.append(layer)
+    if trains is None:
+        settings = resolve_quietly(*remaining)
+        asked = [name for name in ("do_eval", "do_predict") if name in settings.model_fields_set]
+        has_data = settings.train_file is not None or settings.dataset_name is not None
+        trains = has_data or not any(getattr(settings, name) for name in asked)
+    return None if trains else remaining

@@ -24,7 +24,7 @@ from abreast.models.saving import (
     save_model,
 )
 from abreast.models.source import require_weights
-from abreast.models.stored_files import read_stored_files
+from abreast.models.stored_tensors import read_stored_files
 from abreast.models.trained import TrainedModel
 from abreast.notices import logger, muted
 from abreast.options import Settings, resolve, resolve_quietly
@@ -35,15 +35,17 @@ from abreast.planner.hardware import find_hardware
 from abreast.planner.workload import setup_for
 from abreast.run.objects import UserObjects
 from abreast.run.prepare import quiet_libraries
-from abreast.run.rebuild import (
+from abreast.run.source import (
     ADAPTER_CLASSES,
+    EXPORTED_RECORD,
+    Source,
     config_for,
+    find_source,
     rebuild_task,
     settings_for,
     stored_metadata,
     trained_model,
 )
-from abreast.run.source import EXPORTED_RECORD, Source, find_source
 from abreast.tasks.base import Task
 from abreast.tasks.user_task import checked_task
 from abreast.training.run_folder import RunFolder, require_writable

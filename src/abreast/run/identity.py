@@ -1,27 +1,53 @@
-"""Describes a run of `train` by its fingerprint, and compares it with a stored one."""
+"""The record of a run of `train`: what it holds, how two compare, and which values a resumed run keeps.
+
+A default may have changed since a run began, and a name on the hub may stand for a later commit.
+"""
 
 import functools
+import hashlib
+import json
+from collections.abc import Callable
 from typing import Any
 
-from abreast.checkpoints.migrations import PARAMETERS_VERSION, RECORD_VERSION
+from pydantic import ValidationError
+
+from abreast.checkpoints.migrations import PARAMETERS_VERSION, RECORD_VERSION, possible_defaults
 from abreast.data import TokenStore
 from abreast.data.paths import find_files
 from abreast.data.sources import as_paths, is_saved_dataset
 from abreast.data.streaming.opening import needs_streaming
+from abreast.errors import UsageError
 from abreast.fingerprint.comparison import IN_PART, Comparison, Fingerprint, compare, python_version
 from abreast.fingerprint.model_files import describe_files, hub_commit, identify_config, identify_model
 from abreast.fingerprint.values import describe_value
 from abreast.models.source import hub_arguments, read_generation_config
 from abreast.options import Settings
-from abreast.options.settings import MathematicsOptions
-from abreast.redaction import map_strings
+from abreast.options.settings import DataOptions, MathematicsOptions, ModelOptions
+from abreast.redaction import map_strings, redact
 from abreast.reporting.sanitize import without_secrets
-from abreast.run.export_metadata import DATA_SETTINGS, export_metadata
 from abreast.run.sources import weighted_sources
-from abreast.tasks.user_task import describe_task
+from abreast.tasks.base import Task
+from abreast.tasks.user_task import describe_task, is_built_in
 from abreast.training.evaluation import followed_metric
 from abreast.training.job import STREAMED_FILES, Job
 
+_OF_ONE_FILE = (
+    *("train_file", "validation_file", "test_file", "dataset_name", "dataset_config_name", "shuffle"),
+    *("max_train_samples", "max_predict_samples", "validation_split_percentage", "overwrite_cache"),
+    *("streaming", "train_weights"),
+)
+DATA_SETTINGS = (
+    *(name for name in DataOptions.model_fields if name not in _OF_ONE_FILE),
+    *("label_smoothing_factor", "mlm_probability", "plm_probability", "max_span_length", "beta", "loss_type"),
+    *("temperature", "mask_own_positives", "seed", "precision", "tf32", "predict_with_generate"),
+    *("generation_metric", "generation_max_length", "generation_num_beams"),
+)
+"""The settings that shape the examples and their scores."""
+_OF_ONE_START = ("cache_dir", "token", "trust_remote_code", "attn_implementation", "merge_lora")
+MODEL_SETTINGS = tuple(
+    name for name in ModelOptions.model_fields if name not in (*_OF_ONE_START, "task", "chat_template")
+)
+"""The settings that build the model which the run began with."""
 MODEL_COMMIT = "commit of the model"
 _MAY_CHANGE = {"max_steps", "num_train_epochs", "batch_size_per_device", "full_determinism", "tf32"}
 _MATHEMATICS = (set(MathematicsOptions.model_fields) - _MAY_CHANGE) | {
@@ -34,6 +60,8 @@ SHAPING_OPTIONS = _MATHEMATICS | set(DATA_SETTINGS)
 _CHOICE_OF_BEST = {"metric_for_best_model", "greater_is_better", "eval_strategy", "early_stopping_threshold"}
 _GENERATION = {"predict_with_generate", "generation_metric", "generation_max_length", "generation_num_beams"}
 _MOST_STREAMED_BYTES_TO_HASH = 2**32
+_DERIVED = ("learning_rate",)
+"""Options that a task sets if they are not given, whatever their default is."""
 
 
 def run_record(job: Job, given: Settings | None = None, defaults: set[str] | None = None) -> dict[str, Any]:
@@ -186,3 +214,67 @@ def compare_runs(stored: dict[str, Any], current: dict[str, Any]) -> Comparison:
     if current["steps"] < stored["steps"] and not comparison.differences:
         comparison.differences["steps (max_steps or num_train_epochs)"] = stored["steps"], current["steps"]
     return comparison
+
+
+def export_metadata(job: Job) -> dict[str, Any]:
+    """Return what a run's record keeps under `recipe`. Checkpoints may be published, so it names no data."""
+    settings, task, tokens = job.settings, job.task, job.model_spec.added_tokens
+    data, model = (
+        settings.model_dump(mode="json", include=settings.model_fields_set.intersection(names))
+        for names in (DATA_SETTINGS, MODEL_SETTINGS)
+    )
+    tokenizer = task.vocabulary.optional_tokenizer
+    return {
+        "task": task.name if is_built_in(task) else settings.task,
+        "settings": data | map_strings(model, redact),
+        "metadata": {
+            name: value for name, value in job.stores["train"].metadata.items() if name != "notices"
+        },
+        "chat_template": getattr(tokenizer, "chat_template", None),
+        "vocabulary": vocabulary_checksum(task),
+        "added_tokens": [list(tokens.new), [list(pair) for pair in tokens.used.items()]],
+    }
+
+
+def vocabulary_checksum(task: Task) -> str | None:
+    if (tokenizer := task.vocabulary.optional_tokenizer) is None:
+        return None
+    return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def kept_defaults(
+    stored: dict[str, Any], given: Settings, load: Callable[[], tuple[Any, Any]]
+) -> list[dict[str, Any]]:
+    """Return the options to add to the given ones. If it is not known which, there are several to try.
+
+    `load` gives the model's config and tokenizer.
+    """
+    usual = given.model_dump(mode="json", include=left_to_defaults(given))
+    return [
+        {
+            name: each[name]
+            for name in sorted(usual.keys() & each.keys())
+            if name in _DERIVED or each[name] != usual[name]
+        }
+        for each in possible_defaults(stored, load)
+    ]
+
+
+def kept_revision(stored: dict[str, Any], given: Settings) -> dict[str, str]:
+    """Return the option that pins a model on the hub to the run's commit, unless the user has chosen one."""
+    commit = stored["identity"].get(MODEL_COMMIT)
+    is_same_name = given.model == stored["identity"]["model"] and given.model_revision is None
+    return (
+        {"model_revision": commit}
+        if commit and is_same_name and "model_revision" in stored["defaults"]
+        else {}
+    )
+
+
+def with_values(given: Settings, values: dict[str, Any]) -> Settings:
+    try:
+        checked = Settings.model_validate(values)
+    except ValidationError as error:
+        name = error.errors()[0]["loc"][0]
+        raise UsageError(f"The stored run has a {name} that is not valid. Give --{name}.") from error
+    return given.model_copy(update={name: getattr(checked, name) for name in values})

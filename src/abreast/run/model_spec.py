@@ -10,7 +10,7 @@ from abreast.models.loading import ModelSpec
 from abreast.models.multimodal import WHOLE_MODEL_CLASS, needs_whole_model_class
 from abreast.models.origin import Origin
 from abreast.models.source import load_tokenizer
-from abreast.models.stored_files import embedder_files, read_stored_files
+from abreast.models.stored_tensors import embedder_files, read_stored_files
 from abreast.options import Settings
 from abreast.run.objects import UserObjects
 from abreast.tasks.base import Task

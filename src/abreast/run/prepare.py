@@ -33,8 +33,8 @@ from abreast.redaction import redact
 from abreast.reporting.terminal import Terminal
 from abreast.run.model_spec import model_spec_for
 from abreast.run.objects import NO_OBJECTS, UserObjects
-from abreast.run.sources import Mixture
-from abreast.run.streaming import (
+from abreast.run.sources import (
+    Mixture,
     require_streamable_settings,
     require_streamable_task,
     take_streams,
@@ -52,9 +52,8 @@ from abreast.tasks.text.vocabulary import Vocabulary
 from abreast.tasks.text_task import TextTask
 from abreast.tasks.user_task import checked_task
 from abreast.training.evaluation import followed_metric, require_measured, rises_when_better
-from abreast.training.job import Job
+from abreast.training.job import Job, Schedule
 from abreast.training.optimizers import build_optimizer, check_optimizer, require_optimizer_package
-from abreast.training.schedule import Schedule
 
 
 class _Data(NamedTuple):

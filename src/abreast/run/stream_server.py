@@ -24,8 +24,8 @@ from abreast.redaction import redact
 from abreast.tasks.sources import encode_part
 from abreast.tasks.text.rows import EncodingLog, Fields
 from abreast.tasks.text_task import TextTask
-from abreast.training.cursors import EncodedWindow
 from abreast.training.job import Job
+from abreast.training.steps import EncodedWindow
 
 _CHUNK_BYTES_PER_TOKEN = 32
 """So that a chunk of plain text fills several examples, however long those are."""

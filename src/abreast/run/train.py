@@ -10,24 +10,36 @@ from abreast.checkpoints import open_store
 from abreast.checkpoints.locks import locked_folder, new_owner
 from abreast.checkpoints.store import CheckpointStore
 from abreast.closed_output import discard_closed_output
+from abreast.cluster.signals import SECONDS_TO_SAVE
 from abreast.errors import JobError, UsageError
 from abreast.fingerprint.model_object import model_entries, note_trained
-from abreast.launcher import Interrupted, Nodes, explained, join_job, own_exception
+from abreast.launcher import (
+    Interrupted,
+    Launch,
+    Nodes,
+    TransientError,
+    explained,
+    join_job,
+    own_exception,
+    run_workers,
+)
 from abreast.models.model_object import load_trained_weights
 from abreast.models.source import require_weights
-from abreast.notices import collected, diverted, warn_all
+from abreast.notices import collected, diverted, logger, warn_all
 from abreast.options import Settings, resolve, resolve_quietly
+from abreast.parallel.layout import Layout, OutOfMemoryError
+from abreast.redaction import map_strings, redact
 from abreast.reporting import check_destinations
 from abreast.reporting.terminal import Terminal
-from abreast.run.first_attempt import first_attempt
 from abreast.run.identity import public_record
 from abreast.run.objects import NO_OBJECTS, UserObjects, stored_objects
-from abreast.run.reporters import open_reporters, publish_again
-from abreast.run.resume import PreviousRun, refusing_without_s3
-from abreast.run.room import holds_its_model, require_base_elsewhere, require_room
+from abreast.run.reporters import Reporters, open_reporters, publish_again
+from abreast.run.resume import PreviousRun, first_attempt, newest_on_any_node, refusing_without_s3
+from abreast.run.room import count_ranks, holds_its_model, require_base_elsewhere, require_room
 from abreast.run.stream_server import serving
-from abreast.run.supervise import clean_up_folders, supervise
+from abreast.training.job import Attempt
 from abreast.training.run_folder import RunFolder, require_writable
+from abreast.training.worker import train_on_this_rank
 
 
 def run_training(layers: Sequence[Any], objects: UserObjects = NO_OBJECTS) -> dict[str, Any]:
@@ -74,7 +86,7 @@ def _finished_run(layers: Sequence[Any], objects: UserObjects) -> Iterator[dict[
             yield previous.summary
             return
 
-        clean_up_folders(attempt, nodes, folder)
+        _clean_up_folders(attempt, nodes, folder)
         with open_reporters(attempt, settings, objects, terminal, is_first_node=is_first_node) as reporters:
             job = attempt.job.for_workers()
             served = attempt.job if is_first_node else job
@@ -128,3 +140,74 @@ def train_objects(layers: Sequence[Any], model: Any, **others: Any) -> dict[str,
             record, _ = RunFolder(settings.output_dir).read_outcome()
             note_trained(model, record["identity"] if record else {}, model_entries(model))
     return summary
+
+
+def supervise(attempt: Attempt, settings: Settings, nodes: Nodes, reporters: Reporters) -> dict[str, Any]:
+    """Run the workers to the end, with restarts where they may help, and return the summary."""
+    terminal, restarts, hardware = reporters.terminal, 0, attempt.job.plan.hardware
+    secrets = {"HF_TOKEN": settings.token.get_secret_value()} if settings.token else {}
+    logs, workers = RunFolder(settings.output_dir).logs, settings.devices or hardware.devices_per_node
+    launch = Launch(
+        workers, hardware.kind.is_gpu, logs, secrets, SECONDS_TO_SAVE, nodes, settings.given_ddp_timeout
+    )
+    stage = nodes.gather(reporters.model_stage and str(reporters.model_stage))[0]
+    attempt = replace(attempt, model_stage=stage)
+    too_large: list[int] = []
+
+    def on_event(event: dict[str, Any]) -> None:
+        if event["kind"] == "out of memory":
+            too_large.append(event["tokens"])
+        reporters.on_event(event)
+
+    while True:
+        if start := attempt.start:
+            terminal.line("resuming", f"from step {start.step:,} ({start.where})")
+        try:
+            with terminal.progress_bar(attempt.job.schedule.steps):
+                summary, *_ = run_workers(
+                    launch, train_on_this_rank, attempt, on_event=on_event, hang_timeout=settings.hang_timeout
+                )
+            assert summary is not None
+            for of_node in nodes.gather(terminal.warnings.texts):
+                terminal.warnings.add(*of_node)
+            return summary
+        except OutOfMemoryError:
+            tokens = min((count for counts in nodes.gather(too_large) for count in counts), default=0)
+            too_large.clear()
+            if (layout := _smaller_layout(attempt.layout, tokens, settings)) is None:
+                raise
+            budget = f"{layout.micro_batch_tokens:,} tokens a micro-batch"
+            recomputing = " and activation checkpointing" if layout.activation_checkpointing else ""
+            logger.warning(f"Out of memory. Restarting with {budget}{recomputing}.")
+            attempt = replace(attempt, layout=layout)
+        except TransientError as error:
+            if (restarts := restarts + 1) > settings.max_restarts:
+                raise
+            logger.warning(f"{str(error).splitlines()[-1]} Restart {restarts} of {settings.max_restarts}.")
+        newest = newest_on_any_node(attempt.store, nodes)
+        foreign = start if start and start.store != attempt.store else None
+        attempt = replace(attempt, start=newest or foreign)
+        _clean_up_folders(attempt, nodes)
+        reporters.rewind(attempt.start.step if attempt.start else 0)
+
+
+def _clean_up_folders(attempt: Attempt, nodes: Nodes, folder: RunFolder | None = None) -> None:
+    """Delete stale checkpoints and outputs. The nodes take turns, since they may share a disk."""
+    start, settings = attempt.start, attempt.job.settings
+    own = start if start and start.store == attempt.store else None
+    for node in range(nodes.count):
+        if node == nodes.rank:
+            attempt.store.clean_up(after_step=own.step if own else -1)
+            if folder is not None:
+                public = map_strings(settings.model_dump(mode="json"), redact)
+                folder.begin(
+                    attempt.record, public, afresh=own is None, ranks=count_ranks(attempt.job, nodes)
+                )
+        nodes.gather(None)
+
+
+def _smaller_layout(layout: Layout, tokens: int, settings: Settings) -> Layout | None:
+    if lowered := layout.with_smaller_budget(tokens):
+        return lowered
+    may_recompute = settings.activation_checkpointing is None and not layout.activation_checkpointing
+    return replace(layout, activation_checkpointing=True) if may_recompute else None

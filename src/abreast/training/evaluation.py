@@ -1,4 +1,4 @@
-"""The hook that evaluates on the validation data, and remembers which evaluation was the best."""
+"""The hooks that evaluate on the validation data, keep the best model, and stop a run that stalls."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -7,16 +7,17 @@ from typing import Any
 
 from abreast.engine.builder import PlannedEngine
 from abreast.errors import UsageError, did_you_mean
+from abreast.notices import logger
 from abreast.options import Settings
 from abreast.parallel.update import StepResult, diverged
 from abreast.tasks.base import Task
 from abreast.tasks.examples import Examples
 from abreast.tasks.text.rows import Split
-from abreast.training.events import Events
+from abreast.training.checkpointing import Checkpointing
+from abreast.training.events import Events, MetricsLogger
 from abreast.training.hook import Hook, LoopState
 from abreast.training.job import Attempt
 from abreast.training.measuring import measure
-from abreast.training.metrics_logger import MetricsLogger
 
 
 def followed_metric(settings: Settings) -> str:
@@ -120,3 +121,28 @@ class Evaluator(Hook):
             history.evaluations_without_gain = 0
         else:
             history.evaluations_without_gain += 1
+
+
+class BestModel(Hook):
+    def __init__(self, settings: Settings, evaluator: Evaluator, checkpointing: Checkpointing) -> None:
+        self._settings, self._evaluator, self._checkpointing = settings, evaluator, checkpointing
+
+    def before_training(self, state: LoopState) -> None:
+        settings, history = self._settings, self._evaluator.history
+        asked, patience = settings.save_strategy == "best", settings.early_stopping_patience
+        if history.best_step == state.step and (asked or settings.load_best_model_at_end):
+            self._checkpointing.save(routine=asked, wait=state.should_stop)
+        if patience is not None and history.evaluations_without_gain >= patience:
+            logger.warning(f"Stopping early: the best evaluation was at step {history.best_step}.")
+            state.should_stop = True
+
+    def after_step(self, state: LoopState, result: StepResult) -> None:
+        self.before_training(state)
+
+    def after_training(self, state: LoopState) -> None:
+        history = self._evaluator.history
+        if not self._settings.load_best_model_at_end:
+            return
+        best = history.best_step
+        if best is None or best == state.step or self._checkpointing.manager.load_best(best):
+            self._evaluator.summary = {"best_step": best, **prefixed("eval", history.best_metrics)}

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from abreast.data.places import places_of
+from abreast.data.table import places_of
 from abreast.engine.engine import Engine
 from abreast.models.saving import names_to_save, save_model
 from abreast.ownership.ledger import Ledger

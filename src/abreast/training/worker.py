@@ -18,21 +18,18 @@ from abreast.parallel.randomness import epoch_order
 from abreast.planner.memory import should_trim_heap
 from abreast.tasks.base import Task
 from abreast.tasks.examples import Examples
-from abreast.training.cursors import StreamError
-from abreast.training.early_stopping import BestModel
-from abreast.training.evaluation import Evaluator, prefixed
-from abreast.training.events import Events, Send
+from abreast.training.evaluation import BestModel, Evaluator, prefixed
+from abreast.training.events import Events, MetricsLogger, Send
 from abreast.training.hook import Hook, Stopped
 from abreast.training.job import Attempt
 from abreast.training.loop import run_loop
 from abreast.training.measuring import measure, require_predictions
 from abreast.training.meter import Meter
-from abreast.training.metrics_logger import MetricsLogger
 from abreast.training.optimizers import build_optimizer, build_scheduler
 from abreast.training.outputs import prediction_rows, write_model, write_predictions
 from abreast.training.run_checkpoints import RunCheckpoints
 from abreast.training.run_folder import RunFolder
-from abreast.training.steps import MixedSteps, Steps
+from abreast.training.steps import MixedSteps, Steps, StreamError
 
 
 def train_on_this_rank(attempt: Attempt, send: Send = send_event) -> dict[str, Any] | None:

@@ -7,13 +7,18 @@ from typing import Any
 
 from abreast.data import paths
 from abreast.data.python_tables import is_instance, is_iterable_dataset, python_table
-from abreast.data.sources import as_paths, is_saved_dataset, load_from_disk
-from abreast.data.splits import Splits, explained_load, find_splits, is_untyped_csv, named_splits
-from abreast.data.streaming.dataset_shards import DatasetShard, IterableShard
-from abreast.data.streaming.file_shard import FileShard
-from abreast.data.streaming.remote import RemoteFile, find_on_s3, hub_file
-from abreast.data.streaming.retries import ReadError, retried
-from abreast.data.streaming.shard import Shard, TableShard
+from abreast.data.sources import (
+    Splits,
+    as_paths,
+    explained_load,
+    find_splits,
+    is_saved_dataset,
+    is_untyped_csv,
+    load_from_disk,
+    named_splits,
+)
+from abreast.data.streaming.remote import ReadError, RemoteFile, find_on_s3, hub_file, retried
+from abreast.data.streaming.shard import DatasetShard, FileShard, IterableShard, Shard, TableShard
 from abreast.data.streaming.stream import Stream
 from abreast.errors import UsageError
 

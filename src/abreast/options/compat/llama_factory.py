@@ -8,19 +8,23 @@ from pathlib import Path
 
 from abreast.errors import did_you_mean
 from abreast.options.builder import GivenValue
-from abreast.options.compat import recipe_templates
-from abreast.options.compat.names import each, names_for
-from abreast.options.compat.recipe import Held, Recipe, Tool, part_of, section
-from abreast.options.compat.recipe_data import (
+from abreast.options.compat.recipe import (
     AS_FILES,
+    TEMPLATE_MEANING,
     TRAINING_DATA,
+    Held,
+    Recipe,
     Source,
+    Tool,
     evaluate_on,
     hold_out,
+    part_of,
     require_train_split,
+    section,
     train_on,
+    use_template,
 )
-from abreast.options.compat.rules import Needless, Refused, Rule, Selects, Sets
+from abreast.options.compat.rules import Needless, Refused, Rule, Selects, Sets, each, names_for
 from abreast.options.compat.trl import PLAIN_PREFERENCE_LOSS
 from abreast.options.config_file import read_config
 from abreast.options.parsing import read_setting
@@ -57,7 +61,7 @@ _NAMES: dict[str, Rule] = {
     "interleave_probs": Held("`train_weights`, if `mix_strategy` interleaves"),
     "val_size": Held("`validation_split_percentage`, as a share below 1"),
     "max_samples": Held("`max_train_samples` and `max_eval_samples`, for one data set"),
-    "template": Held(recipe_templates.MEANING),
+    "template": Held(TEMPLATE_MEANING),
     **names_for("max_length", "cutoff_len"),
     "neat_packing": Selects({True: {"packing": True}, False: {}}),
     "disable_shuffling": Selects({True: {"shuffle": False}, False: {}}),
@@ -112,7 +116,7 @@ def _complete(recipe: Recipe) -> None:
         if is_plain_text:
             recipe.note(template, "no effect, as stage pt trains on plain text")
         else:
-            recipe_templates.use_template(recipe, template)
+            use_template(recipe, template)
     if recipe.layer is None:
         return
     recipe.default(task="causal-lm", max_length=2048)

@@ -1,6 +1,7 @@
-"""Reads the options of a recipe whose meaning depends on the others, once all layers are in."""
+"""Reads the options of a recipe whose meaning depends on the others, such as its data and prompt format."""
 
-from collections.abc import Callable, Collection, Mapping
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,6 +9,36 @@ from abreast.errors import UsageError
 from abreast.options.builder import GivenValue, SettingsBuilder
 from abreast.options.compat.rules import Rule
 from abreast.options.parsing import read_boolean, read_setting, shown
+
+TRAINING_DATA = ("train_file", "dataset_name")
+VALIDATION_DATA = ("validation_file", "validation_split_percentage")
+AS_FILES = "save the rows to files, and give those"
+_FILE_TYPES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", ".gz")
+CHATML = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+ALPACA = (
+    "{{ bos_token or '' }}{% if messages[0].role != 'system' %}"
+    "Below is an instruction that describes a task. Write a response that appropriately completes the "
+    "request.\n\n{% endif %}{% for turn in messages %}"
+    "{% if turn.role == 'user' %}### Instruction:\n{{ turn.content }}\n\n"
+    "{% elif turn.role == 'assistant' %}### Response:\n{{ turn.content }}{{ eos_token }}"
+    "{% if not loop.last %}{{ '\\n\\n' }}{% endif %}"
+    "{% else %}{{ turn.content }}\n\n{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}### Response:\n{% endif %}"
+)
+_FORMATS = {"chatml": CHATML, "alpaca": ALPACA}
+# The names that start with one of these stand for the format that those models' tokenizers carry.
+_FAMILIES = (
+    *("aya", "cohere", "command", "deepseek", "ernie", "exaone", "falcon_h1", "gemma", "glm", "gpt_oss"),
+    *("granite", "hunyuan", "intern", "jamba", "kimi", "lfm", "llama", "mimo", "minicpm", "minimax"),
+    *("ministral", "mistral", "nemotron", "olmo", "phi", "pixtral", "qwen", "seed", "smollm", "yi"),
+)
+TEMPLATE_MEANING = (
+    "`chat_template`: `chatml` and `alpaca` are those formats, and the name of a model family is the "
+    "tokenizer's own template"
+)
 
 
 @dataclass(frozen=True)
@@ -125,3 +156,86 @@ def sections(option: GivenValue) -> list[dict[str, GivenValue]]:
 def number(option: GivenValue) -> float:
     """Read a finite number that is not negative."""
     return float(read_setting("weight_decay", option.spelled, option.value))
+
+
+@dataclass(frozen=True)
+class Source:
+    """The train split of a data set on the hub or in a folder, or a file."""
+
+    path: str
+    subset: Any = None
+
+    @property
+    def is_file(self) -> bool:
+        return self.path.lower().endswith(_FILE_TYPES) or os.path.isfile(self.path)
+
+    @property
+    def is_local(self) -> bool:
+        return self.is_file or os.path.isdir(self.path)
+
+
+def train_on(recipe: Recipe, option: GivenValue, sources: Sequence[Source]) -> None:
+    for setting in TRAINING_DATA:
+        if (given := recipe.builder.given.get(setting)) and given.layer == option.layer:
+            recipe.refuse(option, f"{given.spelled} names the training data too; keep one")
+            return
+    recipe.set(option, train_file=None, dataset_name=None, dataset_config_name=None)
+    if all(source.is_file for source in sources):
+        recipe.set(option, train_file=[source.path for source in sources] or None)
+    elif len(sources) > 1:
+        recipe.refuse(option, f"only files can be mixed, and not whole data sets; {AS_FILES}")
+    else:
+        subset = sources[0].subset
+        recipe.set(
+            option, dataset_name=sources[0].path, dataset_config_name=None if subset == "default" else subset
+        )
+        if recipe.value("test_file") is None and recipe.value("do_predict") is None:
+            recipe.set(option, do_predict=False)  # these tools leave a test split alone
+
+
+def evaluate_on(recipe: Recipe, option: GivenValue, sources: Sequence[Source]) -> None:
+    if all(source.is_file for source in sources):
+        recipe.set(option, validation_file=[source.path for source in sources] or None)
+    else:
+        recipe.refuse(option, f"validation data of its own has to be in files; {AS_FILES}")
+
+
+def require_train_split(recipe: Recipe, split: GivenValue | None) -> None:
+    if split and split.value != "train":
+        recipe.refuse(split, f"only the whole split named train is read; {AS_FILES}")
+
+
+def hold_out(recipe: Recipe, size: GivenValue | None) -> None:
+    """Read the size of the validation data: a share below 1, or else a number of rows."""
+    if size is None or not (share := number(size)):
+        return
+    if any(recipe.value(setting) is not None for setting in VALIDATION_DATA):
+        recipe.note(size, "no effect, as the validation data is given otherwise")
+    elif share < 1:
+        recipe.set(size, validation_split_percentage=round(100 * share, 10))
+    else:
+        recipe.refuse(
+            size, "a share is held out, and not a number of rows; give one below 1, or validation_file"
+        )
+
+
+def use_template(recipe: Recipe, option: GivenValue) -> None:
+    name = str(option.value)
+    if name in _FORMATS:
+        recipe.set(option, chat_template=_FORMATS[name])
+    elif name.startswith(_FAMILIES):
+        use_own_template(recipe, option)
+        recipe.note(
+            option,
+            f"the tokenizer's own chat template stands in for {name}, and may differ in its system prompt "
+            "or thinking tags; `abreast preview` shows the text",
+        )
+    else:
+        recipe.refuse(
+            option, "abreast does not have that format; give --chat_template a Jinja file or a tokenizer"
+        )
+
+
+def use_own_template(recipe: Recipe, option: GivenValue) -> None:
+    """Name the tokenizer, so that one without a template is refused and not trained on bare text."""
+    recipe.set(option, chat_template=recipe.value("tokenizer_name") or recipe.value("model"))

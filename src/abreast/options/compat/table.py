@@ -10,8 +10,9 @@ from typing import Any
 from abreast.options.compat.axolotl import AXOLOTL
 from abreast.options.compat.config_files import from_accelerate, from_deepspeed
 from abreast.options.compat.llama_factory import LLAMA_FACTORY
-from abreast.options.compat.names import BATCH_FACTORS, VALUE_SPELLINGS, each, names_for
 from abreast.options.compat.rules import (
+    BATCH_FACTORS,
+    VALUE_SPELLINGS,
     AdapterSwitch,
     BatchFactor,
     ForeignConfig,
@@ -25,6 +26,8 @@ from abreast.options.compat.rules import (
     SetsBlockSize,
     SetsOneOf,
     SetsRatio,
+    each,
+    names_for,
 )
 from abreast.options.compat.trl import TRL
 from abreast.options.settings import Settings

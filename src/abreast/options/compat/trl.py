@@ -2,17 +2,21 @@
 
 from abreast.errors import UsageError
 from abreast.options.builder import GivenValue
-from abreast.options.compat.names import each, names_for
-from abreast.options.compat.recipe import Held, Recipe, Tool, number, section, sections
-from abreast.options.compat.recipe_data import (
+from abreast.options.compat.recipe import (
     AS_FILES,
     TRAINING_DATA,
+    Held,
+    Recipe,
     Source,
+    Tool,
     hold_out,
+    number,
     require_train_split,
+    section,
+    sections,
     train_on,
 )
-from abreast.options.compat.rules import Needless, Refused, Rule
+from abreast.options.compat.rules import Needless, Refused, Rule, each, names_for
 
 PLAIN_PREFERENCE_LOSS = "the loss is one plain loss_type, against the model as it started"
 _TASK_OF_CLASS = {"SFTConfig": None, "DPOConfig": "dpo", "RewardConfig": "reward"}

@@ -1,6 +1,14 @@
-"""Commits to one repository on the hub. It retries, since the hub's client retries only file transfers."""
+"""Commits to one repository on the hub, and replaces or deletes only what abreast uploaded.
 
+Each commit's description lists its files with their checksums, so a later edit on the hub shows. Commits are
+retried here, since the hub's client retries only file transfers.
+"""
+
+import hashlib
+import io
+import re
 import time
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 
@@ -13,11 +21,14 @@ from abreast.checkpoints.manifest import MANIFEST
 from abreast.errors import UsageError
 from abreast.notices import logger
 from abreast.options import Settings
-from abreast.ownership.names import ENTRY_FILES, WEIGHTS, matching
-from abreast.reporting.hub.contents import Contents, checksums_of, description_of
-from abreast.reporting.hub.local_paths import public_content
+from abreast.ownership.names import CARD, ENTRY_FILES, WEIGHTS, matching
+from abreast.reporting.hub.model_files import public_content
 from abreast.reporting.sanitize import cause_of, public_text
 
+_HEADING = "Uploaded by abreast, with these checksums:"
+_DIGITS = 12
+_TITLES_OF_RELEASES = re.compile(r"End of training|Model save|Training in progress, step [0-9]+.*")
+"""Earlier versions listed no files. Only these titles show that a training has filled the repository."""
 RETRY_SECONDS = 600
 """How long an upload may wait for the hub, which is two of its rate-limit windows."""
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
@@ -25,6 +36,53 @@ _ATTEMPTS, _LONGEST_BACKOFF_SECONDS = 6, 16
 _TRANSIENT_STATUSES = (408, 409, 412, 429)  # 409 and 412 mean that another commit got in the way
 _CONNECTION_ERRORS = (httpx.TimeoutException, httpx.NetworkError, httpx.RemoteProtocolError, ConnectionError)
 _WEIGHTS = (*WEIGHTS, "pytorch_model*.bin", "adapter_model.bin")
+
+
+def _checksums_of(content: Path | bytes) -> list[str]:
+    """Return Git's checksum and the SHA-256. The hub has the first of a small file, else the second."""
+    size = len(content) if isinstance(content, bytes) else content.stat().st_size
+    digests = [hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False), hashlib.sha256()]
+    with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as stream:
+        while chunk := stream.read(2**20):
+            for digest in digests:
+                digest.update(chunk)
+    return [digest.hexdigest()[:_DIGITS] for digest in digests]
+
+
+def _description_of(checksums: Mapping[str, list[str]]) -> str:
+    return "\n".join([_HEADING, *(" ".join([*each, name]) for name, each in sorted(checksums.items()))])
+
+
+class Contents:
+    def __init__(self, api: hub.HfApi, repo_id: str, branch: str | None) -> None:
+        self.files = _files(api, repo_id, branch)
+        """The checksum of each file, by its name."""
+        self._on_main = _files(api, repo_id, None) if branch not in (None, "main") else {}
+        self._uploaded: dict[str, set[str]] = defaultdict(set)
+        self._has_unlisted_uploads = False
+        for commit in api.list_repo_commits(repo_id, revision=branch):
+            _, heading, listing = commit.message.partition(_HEADING)
+            self._has_unlisted_uploads |= not heading and bool(_TITLES_OF_RELEASES.fullmatch(commit.title))
+            for *checksums, name in re.findall(r"(?m)^(\w+) (\w+) (.+)$", listing):
+                self._uploaded[name].update(checksums)
+
+    def was_uploaded(self, name: str, checksums: Collection[str]) -> bool:
+        return not self._uploaded[name].isdisjoint(checksums)
+
+    def is_users(self, name: str) -> bool:
+        """Whether the file is there, and to replace it would lose what somebody else has written."""
+        if name not in self.files or self.was_uploaded(name, [self.files[name]]):
+            return False
+        is_spare = self._on_main.get(name) == self.files[name]  # a new branch starts as a copy
+        return name == CARD or not (is_spare or (self._has_unlisted_uploads and not self._uploaded[name]))
+
+
+def _files(api: hub.HfApi, repo_id: str, branch: str | None) -> dict[str, str]:
+    return {
+        entry.path: (entry.lfs.sha256 if entry.lfs else entry.blob_id)[:_DIGITS]
+        for entry in api.list_repo_tree(repo_id, recursive=True, revision=branch)
+        if isinstance(entry, hub.hf_api.RepoFile)
+    }
 
 
 class Repository:
@@ -90,7 +148,7 @@ class Repository:
         A file that somebody else has written there stays, unless the model needs its place, which is refused.
         """
         public = {name: public_content(name, file) for name, file in files.items()}
-        checksums = {name: checksums_of(content) for name, content in public.items()}
+        checksums = {name: _checksums_of(content) for name, content in public.items()}
         # A retry after a lost response adds no second commit, since the client skips unchanged files.
         return self._retry(self._commit, title, public, checksums, replacing)
 
@@ -116,7 +174,7 @@ class Repository:
             self.id,
             [*map(hub.CommitOperationDelete, deleted), *map(hub.CommitOperationAdd, added, added.values())],
             commit_message=title,
-            commit_description=description_of({name: checksums[name] for name in added}),
+            commit_description=_description_of({name: checksums[name] for name in added}),
             revision=self._branch,
             parent_commit=head,  # so that an edit in the meantime is seen by the retry
         )

@@ -1,13 +1,14 @@
-"""Lays out a line chart. Positions are percentages of the plot, so that it fills any width."""
+"""Lays out the report's line charts, and formats its numbers.
+
+Positions are percentages of the plot, so that it fills any width.
+"""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Literal
-
-from abreast.reporting.page.formatting import number, short
+from typing import Any, Literal
 
 Point = tuple[float, float]
 """A step and its value."""
@@ -15,6 +16,7 @@ Point = tuple[float, float]
 _MOST_SLICES = 300
 _MOST_DOTS = 40
 _TOOLTIPS = 60
+NOT_KNOWN = "\N{EN DASH}"
 
 
 @dataclass(frozen=True)
@@ -106,3 +108,39 @@ def _value(point: Point) -> float:
 def _round_spacing(least: float) -> float:
     power = 10.0 ** math.floor(math.log10(least))
     return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least * (1 - 1e-9))
+
+
+def is_number(value: Any) -> bool:
+    """Whether the value is a finite number, small enough that differences do not overflow."""
+    return isinstance(value, int | float) and abs(value) < 1e300
+
+
+def number(value: Any) -> str:
+    if not is_number(value):
+        return NOT_KNOWN
+    if 1000 <= abs(value) < 1e12:
+        return f"{value:,.0f}"
+    mantissa, _, exponent = (f"{value:.3e}" if 0 < abs(value) < 1e-3 else f"{value:.4g}").partition("e")
+    return f"{float(mantissa):g}e{int(exponent)}" if exponent else mantissa
+
+
+def short(value: float, spacing: float) -> str:
+    """A tick of an axis, with the digits that tell it from the next."""
+    for size, unit in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if size / 2 <= spacing < size * 500 and abs(value) >= size:
+            return f"{value / size:,g}{unit}"
+    if value == 0 or 1e-3 <= spacing < 1e9:
+        return f"{value:,.{max(0, -math.floor(math.log10(spacing))) if value else 0}f}"
+    mantissa, _, exponent = f"{value:.6e}".partition("e")
+    return f"{value:.7g}" if 1e-2 <= abs(value) < 1e6 else f"{float(mantissa):.7g}e{int(exponent)}"
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds:.3g} s" if seconds >= 0.1 else f"{seconds * 1000:.0f} ms"
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dvclive import Live
 from dvclive.utils import standardize_metric_name
 
-from abreast.reporting.history import Figures
+from abreast.checkpoints.history import Figures
 from abreast.reporting.sanitize import quiet_logger
 from abreast.reporting.trackers.base import LastSteps, Outcome, Tracker, metrics_of, totals_of
 

@@ -11,7 +11,7 @@ from typing import Any
 import mlflow
 from mlflow.entities import Metric, Param, RunTag
 
-from abreast.reporting.history import Figures
+from abreast.checkpoints.history import Figures
 from abreast.reporting.sanitize import quiet_logger
 from abreast.reporting.trackers.base import LastSteps, Outcome, Run, Tracker, metrics_of, totals_of
 

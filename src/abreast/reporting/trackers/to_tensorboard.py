@@ -13,7 +13,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from abreast.reporting.history import Figures
+from abreast.checkpoints.history import Figures
 from abreast.reporting.trackers.base import LastSteps, Outcome, Tracker, metrics_of, prefixed, totals_of
 
 

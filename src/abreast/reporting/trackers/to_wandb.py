@@ -7,7 +7,7 @@ from typing import Any
 
 import wandb
 
-from abreast.reporting.history import Figures
+from abreast.checkpoints.history import Figures
 from abreast.reporting.trackers.base import LastSteps, Outcome, Run, Tracker, metrics_of, prefixed, totals_of
 
 _STEP = "train/global_step"

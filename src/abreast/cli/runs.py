@@ -1,0 +1,121 @@
+"""The commands that take the options of a run: `train`, `evaluate`, `predict`, `plan` and `preview`."""
+
+import json
+import math
+from contextlib import ExitStack
+from typing import Any
+
+import click
+
+from abreast.cli.flags import SettingsCommand
+from abreast.errors import UsageError
+from abreast.importing import lasting_objects
+from abreast.notices import shown_by
+from abreast.options import require_model, require_training_inputs, resolve_quietly
+from abreast.options.resolution import without_training
+
+
+@click.command(cls=SettingsCommand)
+def train(layers: list[dict[str, Any]]) -> None:
+    """Train a model on every device.
+
+    CONFIG is a YAML or JSON file with options as keys; flags override it. A flag takes _ or -, and a
+    boolean works bare or with a value. The Trainer's names for these options work too. With
+    --do_eval or --do_predict and no training data, it only evaluates or predicts.
+    """
+    if remaining := without_training(layers):
+        with lasting_objects():
+            from abreast.run.inference import run_inference
+
+        run_inference(remaining, None)
+        return
+    settings = resolve_quietly(*layers)
+    require_training_inputs(settings)
+
+    with ExitStack() as stack:
+        with lasting_objects():  # These load torch, which help and refusals need not wait for.
+            from abreast.launcher.workers.standby import standing_by
+
+            adapters = ["peft", "bitsandbytes"] if settings.lora_r else []  # peft imports the other later
+            stack.enter_context(standing_by(settings, ["abreast.training.worker", *adapters]))
+            from abreast.run import run_training
+
+        run_training(layers)
+
+
+@click.command(cls=SettingsCommand)
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
+def evaluate(layers: list[dict[str, Any]], as_json: bool) -> None:
+    """Measure a trained model on --validation_file, on every device.
+
+    --model is a run's folder, an adapter, a checkpoint, a model's folder or a hub name. The run's own
+    settings for the data are used, unless the options of train override them.
+    """
+    resolve_quietly(*layers)
+
+    with lasting_objects():
+        from abreast.run.inference import run_inference  # Loads torch, which refusals need not wait for.
+
+    with shown_by(lambda line: click.echo(line, err=True)):  # with --json, where the terminal does not
+        result = run_inference(layers, "validation", show=not as_json)
+    if as_json:
+        figures = {name: value if math.isfinite(value) else None for name, value in result.figures.items()}
+        click.echo(json.dumps(figures, indent=2))
+
+
+@click.command(cls=SettingsCommand)
+def predict(layers: list[dict[str, Any]]) -> None:
+    """Write a trained model's predictions for --test_file to --output_dir, on every device.
+
+    --model is a run's folder, an adapter, a checkpoint, a model's folder or a hub name. The run's own
+    settings for the data are used, unless the options of train override them.
+    """
+    if "output_dir" not in resolve_quietly(*layers).model_fields_set:
+        raise UsageError("No output_dir: give the folder to write predictions.jsonl to.")
+
+    with lasting_objects():
+        from abreast.run.inference import run_inference  # Loads torch, which refusals need not wait for.
+
+    run_inference(layers, "test")
+
+
+@click.command(cls=SettingsCommand)
+@click.option(
+    "--hardware", metavar="NAME", help="An instance type, or cards such as 2xT4. By default, this machine."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the plan as one JSON object.")
+def plan(layers: list[Any], hardware: str | None, as_json: bool) -> int:
+    """Say whether a run fits, and how it would be laid out.
+
+    Takes the options of train, but needs no GPU, weights or data. Exits 1 if the run does not fit.
+    """
+    require_model(resolve_quietly(*layers))
+
+    with lasting_objects():
+        from abreast.run import plan_run  # Loads torch, which help and refusals need not wait for.
+
+    result = plan_run(layers, hardware, show=not as_json)
+    if as_json:
+        click.echo(json.dumps(result, indent=2))
+    return 0 if result["fits"] else 1
+
+
+@click.command(cls=SettingsCommand)
+@click.option(
+    "--examples", type=click.IntRange(1), default=3, help="How many examples to show. By default, 3."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the preview as one JSON object.")
+def preview(layers: list[Any], examples: int, as_json: bool) -> int:
+    """Show what a run would train: the task, the columns, and examples with their targets marked.
+
+    Takes the options of train, but needs no weights. The tokens are cached for the run.
+    """
+    require_training_inputs(resolve_quietly(*layers))
+
+    with lasting_objects():
+        from abreast.run import preview_run  # Loads torch, which help and refusals need not wait for.
+
+    result = preview_run(layers, examples, show=not as_json)
+    if as_json:
+        click.echo(json.dumps(result, indent=2))
+    return 0
