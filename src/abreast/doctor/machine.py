@@ -18,7 +18,7 @@ from abreast.cluster import hazards, host
 from abreast.cluster.devices import DeviceKind, gpu_identities
 from abreast.cluster.drivers import gpu_conditions, gpu_libraries
 from abreast.cluster.precision import choose_precision
-from abreast.data.cache import cache_folder
+from abreast.data.store import cache_folder
 from abreast.doctor.results import CheckResult, Status, size
 from abreast.errors import UsageError
 from abreast.version import VERSION

@@ -30,9 +30,9 @@ from abreast.engine.passes import Collate
 from abreast.engine.state import EngineState
 from abreast.engine.step import Loss, StepRunner, SummedStep, checked_loss
 from abreast.errors import UsageError
-from abreast.models.any_module import save_weights
 from abreast.models.float16 import refuse_trained_float16
 from abreast.models.model_object import require_plain_module
+from abreast.models.saving import save_weights
 from abreast.notices import logger
 from abreast.options import resolve_quietly
 from abreast.parallel.randomness import epoch_order

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from abreast.compat.torch import compile_leniently, default_compile_cache
-from abreast.data.cache import cache_folder
+from abreast.data.store import cache_folder
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.chunked_loss import ChunkedLoss, chunk_cross_entropy

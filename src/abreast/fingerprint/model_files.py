@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 from transformers.utils import cached_file
 
-from abreast.data.cache import cache_folder
+from abreast.data.store import cache_folder
 from abreast.files import write_whole
 from abreast.ownership.unrecorded import read_object
 

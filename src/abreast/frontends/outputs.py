@@ -14,7 +14,7 @@ from abreast.errors import UsageError
 from abreast.files import staged_in
 from abreast.frontends.overrides import replaced
 from abreast.frontends.settings import hub_settings
-from abreast.models.any_module import origin_of, write_module
+from abreast.models.saving import origin_of, write_module
 from abreast.notices import logger
 from abreast.ownership.ledger import Ledger
 from abreast.ownership.model_folder import model_of_run, model_on_request

@@ -8,8 +8,7 @@ from typing import Any
 
 from abreast.data import Row, Table
 from abreast.data.concat_table import ConcatTable, unlike_headers_error
-from abreast.data.places import describe_places
-from abreast.data.table import normalize_name, quote_list
+from abreast.data.table import describe_places, normalize_name, quote_list
 from abreast.errors import UsageError
 from abreast.tasks.base import Task
 from abreast.tasks.classification import Classification
