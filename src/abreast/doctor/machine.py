@@ -19,7 +19,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from abreast.cluster import hazards, host
 from abreast.cluster.devices import DeviceKind, choose_precision, gpu_identities
 from abreast.cluster.drivers import gpu_conditions, gpu_libraries
-from abreast.data.cache import cache_folder
+from abreast.data.store import cache_folder
 from abreast.diagnosis import diagnose
 from abreast.doctor.results import CheckResult, Status, size
 from abreast.errors import UsageError
