@@ -125,7 +125,7 @@ def test_a_trainers_memory_limit_covers_its_evaluation_and_ends_with_it(tmp_path
     trainer = trainer_of(tmp_path, methods=methods, memory_limit=LIMIT)
     trainer.train()
     allocate_beyond_the_limit()
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(abreast.JobError, match=r"out of memory.*Lower per_device_eval_batch_size"):
         trainer.evaluate()
     allocate_beyond_the_limit()
 
@@ -139,9 +139,9 @@ def test_a_model_that_may_not_fit_stays_on_the_host(arguments, tmp_path):
 
 
 def test_graphs_get_no_pool_where_memory_is_short(tmp_path):
-    # A micro-batch may have 100,000 examples, which the limit has no room for twice.
-    model = scripts.model_of("llama", "causal-lm", intermediate_size=256)
-    options = {"per_device_train_batch_size": 100_000, "max_steps": 1, "memory_limit": LIMIT}
+    # The limit has room for a pass of this wide model, and not for two.
+    model = scripts.model_of("llama", "causal-lm", intermediate_size=2**14)
+    options = {"per_device_train_batch_size": 27, "max_steps": 1, "memory_limit": 8 * LIMIT}
     trainer = trainer_of(tmp_path, model, cuda_graphs="true", **options)
     trainer.train()
     assert trainer.engine.fast_paths["cuda_graphs"] == "the plan has no memory to spare for it"

@@ -3,9 +3,11 @@
 import gc
 import json
 import os
+import random
 import signal
 import threading
 
+import accelerate
 import optuna
 import psutil
 import pytest
@@ -144,6 +146,58 @@ def test_a_run_that_is_stopped_at_an_epochs_end_resumes_on_other_devices_as_if_u
         run(tmp_path / "broken", 1, At(5, interrupt))
     resumed, whole = run(tmp_path / "broken", 3, resume=True), run(tmp_path / "whole", 1)
     torch.testing.assert_close(resumed, whole, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("action", "error"), [(interrupt, KeyboardInterrupt), (fail, KeyError)])
+def test_a_notebook_resumes_with_the_scheduler_that_it_has_built_and_used(tmp_path, action, error):
+    options = {"script": scripts.own_optimizer, "devices": 1, "save_strategy": "steps", "save_steps": 4}
+    whole, broken = trainer_in(tmp_path / "whole", **options), trainer_in(tmp_path, At(7, action), **options)
+    whole.train()
+    with pytest.raises(error):
+        broken.train()
+    broken.remove_callback(At)
+    broken.train(resume_from_checkpoint=True)
+    assert reference.distance(broken.model, whole.model) == 0
+
+
+def test_the_best_model_has_its_weights_from_before_a_later_thaw(tmp_path):
+    best = {"load_best_model_at_end": True, "greater_is_better": True, "save_strategy": "steps"}
+    every = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "max_steps": 4}
+    trainer = scripts.trainer_for(abreast, scripts.thawing, tmp_path, devices=2, **best, **every)
+    trainer.compute_metrics, trainer.args.metric_for_best_model = lambda _: {"same": 0}, "same"
+    trainer.train()
+    assert reference.distance(trainer.model, saved(tmp_path / "checkpoint-1")) == 0
+
+
+def test_a_callback_that_draws_layers_to_train_draws_the_same_on_every_rank(tmp_path):
+    class Drawing(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, model=None, **_):
+            for layer in model.bert.encoder.layer:
+                layer.requires_grad_(random.random() < 0.5)
+
+    alone, three = (trainer_in(tmp_path / str(devices), Drawing(), devices=devices) for devices in (1, 3))
+    alone.train()
+    three.train()
+    assert reference.distance(alone.model, three.model) < 2e-5
+
+
+def test_a_run_that_is_extended_evaluates_each_epoch_once_and_spares_the_scripts_accelerator(tmp_path):
+    accelerator = accelerate.Accelerator(cpu=True)
+    for epochs in (1, 2):
+        options = {"eval_strategy": "epoch", "save_strategy": "epoch", "num_train_epochs": epochs}
+        options |= {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+        trainer = trainer_in(tmp_path, devices=2, **options)
+        trainer.evaluate()
+        trainer.train(resume_from_checkpoint=True)
+    assert [line["step"] for line in trainer.state.log_history if "eval_loss" in line] == [5, 10]
+    assert (accelerator.is_main_process, accelerator.num_processes) == (True, 1)
+
+
+def test_neftune_adds_noise_in_training_and_leaves_no_hook(tmp_path, unbroken):
+    trainer = trainer_in(tmp_path, devices=2, neftune_noise_alpha=5)
+    trainer.train()
+    assert 1e-4 < reference.distance(trainer.model, saved(unbroken / "checkpoint-10")) < 0.1
+    assert not trainer.model.get_input_embeddings()._forward_hooks
 
 
 def test_the_plan_is_traced_and_saves_are_timed_and_in_the_background(tmp_path, monkeypatch):

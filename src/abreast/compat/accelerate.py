@@ -4,6 +4,8 @@ Left alone, it reads the launcher's variables once for the life of a process, an
 Trainer's process is rank 0 of a job only during a call.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +17,6 @@ def set_process_state(device: torch.device, rank: int, local_rank: int, size: in
     """Set and return the state that Accelerate shares within the process."""
     is_gpu = device.type == "cuda"
     kind = DistributedType.MULTI_GPU if is_gpu else DistributedType.MULTI_CPU
-    AcceleratorState._reset_state()
     PartialState._shared_state.update(
         _cpu=not is_gpu,
         backend=("nccl" if is_gpu else "gloo") if size > 1 else None,
@@ -27,7 +28,20 @@ def set_process_state(device: torch.device, rank: int, local_rank: int, size: in
         debug=False,
         fork_launched=False,
     )
+    if AcceleratorState._shared_state:
+        AcceleratorState._shared_state.update(PartialState._shared_state)
     return PartialState()
+
+
+@contextmanager
+def earlier_accelerators_kept() -> Iterator[None]:
+    """Let an accelerator with other settings be made inside, without breaking those of the script."""
+    earlier = dict(AcceleratorState._shared_state)
+    AcceleratorState._reset_state()
+    try:
+        yield
+    finally:
+        AcceleratorState._shared_state.update(earlier)
 
 
 def follow_process_state(accelerator: Any) -> None:

@@ -10,6 +10,7 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 from abreast.engine.engine import Step
 from abreast.errors import JobError
 from abreast.frontends.checkpoints import TrainerCheckpoints, follows_metric
+from abreast.frontends.settings import counts_seen
 from abreast.frontends.steps import StepLoader
 from abreast.notices import logger
 from abreast.parallel.randomness import seed_host_generators
@@ -50,6 +51,7 @@ class Callbacks(Hook):
     def before_training(self, state: LoopState) -> None:
         trainer, self._started = self._trainer, time.time()
         trainer._initial_num_input_tokens_seen = trainer.state.num_input_tokens_seen  # which `log` reads
+        self._seed_callbacks(state, 0)
         self._send_and_agree("on_train_begin")
         if trainer.args.eval_on_start and not state.step:
             with self._meter.paused():
@@ -60,12 +62,14 @@ class Callbacks(Hook):
 
     def before_step(self, state: LoopState, step: Step) -> None:
         self._step = step
+        self._seed_callbacks(state, 1)
         self._send("on_step_begin")
         # For models that draw from NumPy, as SpecAugment does.
         seed_host_generators(self._trainer.args.seed, state.step, self._ranks.rank, 0)
 
     def after_backward(self, state: LoopState) -> None:
         """The micro-batches are abreast's own, so the events are as many as transformers would send."""
+        self._seed_callbacks(state, 2)
         progress = self._engine.state.progress
         items = self._step.end - (progress.examples if self._step.epoch == progress.epoch else 0)
         for _ in range(self._shape.substeps(items) - 1):
@@ -86,13 +90,9 @@ class Callbacks(Hook):
         shown.global_step, shown.epoch = state.step, step.epoch + shape.substeps(step.end) / whole
         if self._source.batching.counts_tokens:
             shown.total_flos += float(self._flops_per_token * result.tokens)
-            shown.num_input_tokens_seen += result.tokens * self._wants_tokens
+            shown.num_input_tokens_seen += result.tokens * counts_seen(self._trainer.args)
         self._send_and_agree("on_step_end")
         self._maybe_log_save_evaluate(state)
-
-    @property
-    def _wants_tokens(self) -> bool:
-        return self._trainer.args.include_num_input_tokens_seen not in ("no", False)
 
     def after_epoch(self, state: LoopState) -> None:
         if not state.should_stop and self._engine.state.progress.epoch < self._source.epoch - 1:
@@ -128,6 +128,10 @@ class Callbacks(Hook):
             self._engine.load_state_dict(trainer.model.state_dict())
         else:
             self._checkpoints.manager.load_best(step)
+
+    def _seed_callbacks(self, state: LoopState, phase: int) -> None:
+        """A callback that draws, as of layers to thaw, must draw the same on every rank and after a resume."""
+        seed_host_generators(self._trainer.args.seed, state.step, phase, 0, 1)
 
     def _send(self, event: str) -> None:
         trainer = self._trainer

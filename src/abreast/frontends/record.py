@@ -67,11 +67,12 @@ class RunRecord:
         """Return whether the folder has room for the report."""
         trainer, plan, folder = self._trainer, self._plan, self._folder
         self._warnings.keep_in(folder.path, [trainer.args.hub_token], is_resumed=bool(self._resumed_from))
+        recomputing = " with activation checkpointing" * plan.layout.activation_checkpointing
         used = [name for name, outcome in self._engine.fast_paths.items() if outcome is True]
         logger.info(
             f"{trainer.state.max_steps:,} steps of {self._batch_size:,} examples on "
             f"{describe_devices(self._engine.devices, plan.hardware.kind.is_gpu)}, under "
-            f"{plan.layout.strategy} in {plan.precision}, {self._batching.description}."
+            f"{plan.layout.strategy} in {plan.precision}{recomputing}, {self._batching.description}."
         )
         logger.info(f"Fast paths: {', '.join(used) or 'none'}.")
         if self._resumed_from:

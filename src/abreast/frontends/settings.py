@@ -114,6 +114,11 @@ def settings_again(args: Any) -> Settings:
         return settings_of(args)
 
 
+def counts_seen(args: Any) -> bool:
+    """Whether the script has asked for `num_input_tokens_seen`."""
+    return args.include_num_input_tokens_seen not in ("no", False)
+
+
 def hub_settings(args: Any, hub_model_id: str | None = None, **given: Any) -> Settings:
     """Return the settings of an upload. Those that are `given` and not None replace the arguments."""
     options = {name: getattr(args, name) for name in ("output_dir", "hub_revision", "hub_private_repo")}

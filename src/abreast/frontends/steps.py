@@ -70,7 +70,8 @@ class StepLoader(StepSource):
         return range(self.epoch, self._epochs)
 
     def after_epoch(self, state: LoopState) -> None:
-        self.epoch += not state.should_stop  # a run that is extended goes on within this epoch
+        is_complete = self._engine.state.progress.finished_epochs > self.epoch
+        self.epoch += is_complete or not state.should_stop  # or a run that is extended goes on within it
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self.epoch}

@@ -13,11 +13,12 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from abreast.checkpoints.locks import new_owner
 from abreast.closed_output import discard_closed_output
 from abreast.cluster.signals import stop_exception
-from abreast.compat.accelerate import follow_process_state
+from abreast.compat.accelerate import earlier_accelerators_kept, follow_process_state
 from abreast.engine.engine import Engine
 from abreast.errors import UsageError
 from abreast.frontends import evaluation, training
 from abreast.frontends.arguments import Seq2SeqTrainingArguments, TrainingArguments
+from abreast.frontends.engine_setup import GivenOptimizers
 from abreast.frontends.outputs import TrainerOutputs
 from abreast.frontends.overrides import refuse_uncalled_methods, replaced, taking_num_items
 from abreast.frontends.placement import Placement, is_in_job, place_arguments, place_model
@@ -57,8 +58,7 @@ class Trainer(TrainerOutputs, TransformersTrainer):
         self.engine: Engine | None = None
         self._lock_owner, self._trial = new_owner(), None
         self._run: training.TrainerRun | None = None
-        self._built: tuple[tuple[Any, Any], tuple[Any, Any]] | None = None
-        """The optimizer and the scheduler of the last run, and those that it was given."""
+        self._given: GivenOptimizers | None = None
         args.run_name = args.run_name and redact(args.run_name)  # transformers' callbacks send it to trackers
         with self._hiding(args):
             super().__init__(model, args, *others, **options)
@@ -88,8 +88,9 @@ class Trainer(TrainerOutputs, TransformersTrainer):
         """Create `accelerator`, which knows the ranks and prepares neither the model nor the optimizer."""
         if not self.args.accelerator_config.use_configured_state:
             place_arguments(self.args)
-        super().create_accelerator_and_postprocess()
-        follow_process_state(self.accelerator)
+        with earlier_accelerators_kept():
+            super().create_accelerator_and_postprocess()
+            follow_process_state(self.accelerator)
 
     def _set_use_cache(self) -> None:
         """Only without a cache does a model keep the examples of a flattened row apart."""
@@ -104,11 +105,9 @@ class Trainer(TrainerOutputs, TransformersTrainer):
     ) -> TrainOutput:
         """Train, and leave the trained weights in `model`."""
         refuse_uncalled_methods(self)
-        if self._built:  # a second run starts with a new optimizer, as it must under any sharding
-            for name, built, given in zip(("optimizer", "lr_scheduler"), *self._built, strict=True):
-                if getattr(self, name) is built:
-                    setattr(self, name, given)
-        self._built, self._cannot_save, self._resume_from = None, None, resume_from_checkpoint
+        if self._given:
+            self._given.restore(self, resumes=bool(resume_from_checkpoint))
+        self._given, self._cannot_save, self._resume_from = None, None, resume_from_checkpoint
         discard_closed_output()  # for good, since a script prints more before it saves its model
         # transformers' method builds the model, applies a trial's values, and calls the one below.
         with self._hiding(self.args):
@@ -123,7 +122,7 @@ class Trainer(TrainerOutputs, TransformersTrainer):
         request = training.Request(
             settings, notices, self._resume_from, ignore_keys_for_eval, not is_in_job()
         )
-        self.callback_handler.model = self.model
+        self.callback_handler.model, given = self.model, GivenOptimizers(self)
         try:
             self._set_use_cache()
             place_model(self.model, args, settings)
@@ -134,7 +133,8 @@ class Trainer(TrainerOutputs, TransformersTrainer):
                 outcome = on_every_device(self, training.train_on_this_rank, request)
             place_model(self.model, args, settings)
         finally:
-            self.is_in_train = False
+            self.is_in_train, self._given = False, given
+            given.built = self.optimizer, self.lr_scheduler
             if args.neftune_noise_alpha is not None:
                 self.neftune_hook_handle.remove()
         if isinstance(outcome, Stopped):
@@ -181,7 +181,7 @@ class Trainer(TrainerOutputs, TransformersTrainer):
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
         is_prediction = description == "Prediction"
         request = evaluation.Request(loss_only, ignore_keys, metric_key_prefix, is_prediction, is_in_job())
-        left_out = ("train_dataset", "eval_dataset", "compute_metrics", "optimizer", "lr_scheduler", "_built")
+        left_out = ("train_dataset", "eval_dataset", "compute_metrics", "optimizer", "lr_scheduler", "_given")
         return on_every_device(self, evaluation.evaluate_on_this_rank, dataloader, request, left_out=left_out)
 
 

@@ -1,4 +1,4 @@
-"""`Trainer.train` on one rank: it plans the run, builds the engine and the hooks, and runs the loop."""
+"""`Trainer.train` on one rank: it finds where to start, builds the engine and the hooks, and trains."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,22 +8,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 from transformers.trainer_callback import TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from abreast.checkpoints.finding import Checkpoint
 from abreast.cluster.ranks import join_ranks
 from abreast.cluster.signals import deferred_stops
-from abreast.engine.builder import PlannedEngine, StepsAhead
+from abreast.engine.engine import Engine
 from abreast.errors import UsageError
 from abreast.frontends.batching import Batching, choose_batching, has_fixed_batches
 from abreast.frontends.callbacks import Abandoned, Callbacks
-from abreast.frontends.checkpoints import TrainerCheckpoints, follows_metric
+from abreast.frontends.checkpoints import TrainerCheckpoints
 from abreast.frontends.destinations import locked_on_every_node
+from abreast.frontends.engine_setup import build_engine
 from abreast.frontends.fingerprint import fingerprinted
 from abreast.frontends.loaders import GlobalLoader
-from abreast.frontends.overrides import overrides, replaced
+from abreast.frontends.overrides import replaced
 from abreast.frontends.record import RunRecord
 from abreast.frontends.resuming import StartFinder, from_first_rank
 from abreast.frontends.settings import hub_settings
@@ -32,15 +32,12 @@ from abreast.models.float16 import widened
 from abreast.notices import kept_by, logger, warn_all
 from abreast.options import Settings
 from abreast.parallel.randomness import host_generators_kept
-from abreast.planner.live import plan_for_model
-from abreast.planner.plan import Plan
 from abreast.reporting import HubUploads
 from abreast.reporting.warning_log import WarningLog
 from abreast.training.hook import Stopped
 from abreast.training.loop import run_loop
 from abreast.training.meter import Meter
 
-_SHARDABLE = ("adamw_torch", "adamw_torch_fused", "sgd")
 _UNTRAINED = (
     "The model was sharded under fsdp when the run failed, so it is back at the weights that it began with. "
     "The trained ones are in the last checkpoint-N."
@@ -94,7 +91,11 @@ class TrainerRun:
             start = from_first_rank(ranks, lambda: finder.find(resume_from))
             stack.enter_context(widened(trainer.model, is_mixed=self._settings.precision != "fp32"))
             shape, batching, batch_size = self._steps(loader, start)
-            plan, engine = self._build_engine(batching, batch_size, shape, start)
+            left = trainer.state.max_steps - (start.step if start else 0)
+            options = {"batch_size": batch_size, "keep_initial_weights": self._request.has_workers}
+            plan, engine = build_engine(trainer, self._settings, shape, batching, left, **options)
+            trainer.engine = engine
+            stack.enter_context(deferred_stops())  # until the model is whole again
             stack.enter_context(self._closing(engine))
             batching = replace(batching, objective=engine.objective)
             source, meter = StepLoader(shape, batching, engine, trainer.state.num_train_epochs), Meter(engine)
@@ -115,8 +116,7 @@ class TrainerRun:
             stack.enter_context(self._uploading())
             stack.enter_context(host_generators_kept())
             try:
-                with deferred_stops():
-                    run_loop(engine, source, [source, meter, callbacks, checkpoints], trainer.state.max_steps)
+                run_loop(engine, source, [source, meter, callbacks, checkpoints], trainer.state.max_steps)
             except Stopped:
                 logger.info(f"Stopped after step {trainer.state.global_step:,}, which is saved.")
                 raise
@@ -157,118 +157,21 @@ class TrainerRun:
         if start and start.state["engine"]["progress"]["epoch_size"] != shape.epoch_size:
             raise UsageError(f"{start.where} is of a run on other data or batches. Resume with the same.")
         steps, epochs = shape.run_length(args)
-        trainer.state, trainer.control = (
-            TrainerState(train_batch_size=args.train_batch_size, total_flos=0.0),
-            TrainerControl(),
-        )
+        trainer.state = TrainerState(train_batch_size=args.train_batch_size, total_flos=0.0)
+        trainer.control = TrainerControl()
         trainer.state.is_hyper_param_search = ranks.gather(trainer._trial is not None)[0]
         trainer.state.compute_steps(args, steps)
         trainer.state.init_training_references(trainer, steps, epochs, trainer._trial)
         return shape, batching, batch_size
 
-    def _build_engine(
-        self, batching: Batching, batch_size: int, shape: StepShape, start: Checkpoint | None
-    ) -> tuple[Plan, PlannedEngine]:
-        trainer, args, steps = self._trainer, self._args, self._trainer.state.max_steps
-        given = trainer.optimizer, trainer.lr_scheduler
-        if overrides(trainer, "create_optimizer", "create_optimizer_and_scheduler"):
-            trainer.create_optimizer_and_scheduler(num_training_steps=steps)
-        examples, left = (
-            [batching.example(unit) for unit in batching.sample],
-            steps - (start.step if start else 0),
-        )
-        units = -(-shape.items // batching.items_per_unit)
-        plan = plan_for_model(
-            trainer.model,
-            batching.objective,
-            examples,
-            self._narrowed_settings(batching),
-            self._ranks,
-            optimizer=self._optimizer_to_measure,
-            batch_size=units,
-            steps=left,
-            most_tokens=batching.most_tokens,
-        )
-        if not plan.fits:
-            raise UsageError(plan.verdict())
-        trainer.engine = engine = PlannedEngine(
-            trainer.model,
-            batching.objective,
-            plan.precision,
-            plan.layout,
-            batch_size=batch_size,
-            ahead=StepsAhead(examples, left, plan.mean_tokens)
-            if batching.objective.allowed_fast_paths
-            else None,
-            optimizer=lambda parameters: trainer.optimizer or trainer.create_optimizer(),
-            max_grad_norm=args.max_grad_norm,
-            seed=args.seed,
-            keep_initial_weights=self._request.has_workers,
-        )
-        trainer.optimizer = engine.optimizer
-        trainer.create_scheduler(num_training_steps=steps, optimizer=trainer.optimizer)
-        engine.state.scheduler = None if follows_metric(trainer.lr_scheduler) else trainer.lr_scheduler
-        trainer._built = (trainer.optimizer, trainer.lr_scheduler), given
-        handler = trainer.callback_handler
-        handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
-        warn_all([*plan.warnings, *engine.runner.mechanics.fast_paths.notices])
-        return plan, engine
-
-    def _narrowed_settings(self, batching: Batching) -> Settings:
-        trainer, settings = self._trainer, self._settings
-        changes: dict[str, Any] = {"context_parallel": 1}
-        is_quantized = any(not weight.is_floating_point() for weight in trainer.model.parameters())
-        if trainer.optimizer is not None:
-            if settings.strategy not in ("auto", "ddp") or settings.cpu_offload:
-                raise UsageError(
-                    "An optimizer that is built already holds the whole weights, so it cannot be sharded. "
-                    "Give optimizer_cls_and_kwargs instead, or use strategy ddp."
-                )
-            changes["strategy"] = "ddp"
-        elif settings.strategy == "auto" and (is_quantized or self._args.optim not in _SHARDABLE):
-            changes["strategy"] = "ddp"  # these need whole matrices
-        if not batching.objective.allowed_fast_paths:
-            # The user's code may have effects that a second forward pass would repeat, as BatchNorm has.
-            changes["activation_checkpointing"] = bool(settings.activation_checkpointing)
-            changes |= {"compile": False, "cuda_graphs": False}
-            if settings.compile is True or settings.cuda_graphs is True:
-                logger.warning(
-                    "torch_compile and cuda_graphs are off: they need a stock text model, collator and loss."
-                )
-        if not batching.counts_tokens:
-            changes["micro_batch_tokens"] = None
-            asked = {"micro_batch_tokens": settings.micro_batch_tokens}
-            asked["include_num_input_tokens_seen"] = self._args.include_num_input_tokens_seen not in (
-                "no",
-                False,
-            )
-            for name in filter(asked.get, asked):
-                logger.warning(f"{name} has no effect, since these batches are not measured in tokens.")
-        return settings.model_copy(update=changes)
-
-    def _optimizer_to_measure(self, model: nn.Module) -> torch.optim.Optimizer:
-        """Build an optimizer like the run's for the plan's small model, to measure its state."""
-        trainer = self._trainer
-        if (built := trainer.optimizer) is not None:
-            has_moments = not isinstance(built, torch.optim.SGD)
-            kind = torch.optim.AdamW if has_moments else torch.optim.SGD
-            options = {"fused": True} if has_moments else {"momentum": built.defaults["momentum"]}
-        else:
-            kind, options = trainer.optimizer_cls_and_kwargs or trainer.get_optimizer_cls_and_kwargs(
-                self._args
-            )
-        return kind(model.parameters(), **options)
-
     @contextlib.contextmanager
-    def _closing(self, engine: PlannedEngine) -> Iterator[None]:
+    def _closing(self, engine: Engine) -> Iterator[None]:
         """Leave a plain model behind. Under a launcher shards stay, since every rank goes on with its own."""
         is_sharded, is_together = engine.runner.strategy.lockstep, True
         try:
             yield
         except BaseException as error:
-            is_together = isinstance(error, Stopped) or bool(
-                self._callbacks and self._callbacks.has_agreed_error
-            )
+            is_together = isinstance(error, Stopped) or getattr(self._callbacks, "has_agreed_error", False)
             if is_sharded and self._request.has_workers and not is_together and engine.state.progress.steps:
                 self._trainer._cannot_save = _UNTRAINED
                 error.add_note(_UNTRAINED)
@@ -284,13 +187,11 @@ class TrainerRun:
         if self._ranks.rank or not self._args.push_to_hub or self._args.hub_strategy == "end":
             yield
             return
-        settings = hub_settings(self._args, self._trainer.hub_model_id)
+        trainer, settings = self._trainer, hub_settings(self._args, self._trainer.hub_model_id)
         with HubUploads(settings, Path(self._args.output_dir)) as uploads:
 
             def upload(step: int, folder: Path) -> None:
-                self._trainer.callback_handler.on_push_begin(
-                    self._args, self._trainer.state, self._trainer.control
-                )
+                trainer.callback_handler.on_push_begin(trainer.args, trainer.state, trainer.control)
                 uploads.model_saved(step, folder, is_kept=True)
 
             self.checkpoints.on_model_saved = upload

@@ -20,15 +20,7 @@ T = TypeVar("T")
 
 _pools: weakref.WeakKeyDictionary[Any, tuple[dict[str, Any], WorkerPool]] = weakref.WeakKeyDictionary()
 """Each trainer's workers, which end with it, and the options that they were started with."""
-_OF_RANK_0 = (
-    "_trial",
-    "hp_search_backend",
-    "hp_space",
-    "hp_name",
-    "model_init",
-    "engine",
-    "_eval_dataloaders",
-)
+_OF_RANK_0 = ("_trial", "hp_search_backend", "hp_space", "hp_name", "model_init", "engine")
 
 
 def on_every_device(
@@ -50,7 +42,7 @@ def on_every_device(
     with ExitStack() as stack:
         stack.callback(_place, trainer)
         with (
-            replaced(trainer, **dict.fromkeys(_OF_RANK_0 + left_out)),
+            replaced(trainer, **dict.fromkeys(_OF_RANK_0 + left_out), _eval_dataloaders={}),
             replaced(trainer.accelerator, _dataloaders=[]),
             replaced(trainer.accelerator.gradient_state, _dataloader_references_ref=[None]),
             replaced(handler, callbacks=callbacks, train_dataloader=None, eval_dataloader=None),

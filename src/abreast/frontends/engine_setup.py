@@ -1,0 +1,147 @@
+"""Plans a Trainer's run, and builds its engine with the optimizer and the scheduler of its own methods."""
+
+import copy
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from abreast.cluster.ranks import join_ranks
+from abreast.engine.builder import PlannedEngine, StepsAhead
+from abreast.errors import UsageError
+from abreast.frontends.batching import Batching
+from abreast.frontends.checkpoints import follows_metric
+from abreast.frontends.overrides import overrides
+from abreast.frontends.reading import Key
+from abreast.frontends.settings import counts_seen
+from abreast.frontends.steps import StepShape
+from abreast.notices import logger, warn_all
+from abreast.options import Settings
+from abreast.planner.live import plan_for_model
+from abreast.planner.plan import Plan
+
+_SHARDABLE = ("adamw_torch", "adamw_torch_fused", "sgd")
+
+
+def build_engine(
+    trainer: Any, settings: Settings, shape: StepShape, batching: Batching, steps_left: int, **options: Any
+) -> tuple[Plan, PlannedEngine[Any]]:
+    """Every rank calls this. `options` are the engine's."""
+    args, model, steps = trainer.args, trainer.model, trainer.state.max_steps
+    if overrides(trainer, "create_optimizer", "create_optimizer_and_scheduler"):
+        trainer.create_optimizer_and_scheduler(num_training_steps=steps)
+    sample = [batching.example(unit) for unit in batching.sample]
+    plan = plan_for_model(
+        model,
+        batching.objective,
+        sample,
+        _narrowed(settings, trainer, batching),
+        join_ranks(),
+        optimizer=functools.partial(_optimizer_to_measure, trainer),
+        batch_size=math.ceil(min(shape.items, shape.epoch_size or shape.items) / batching.items_per_unit),
+        steps=steps_left,
+        most_tokens=batching.most_tokens,
+    )
+    if not plan.fits:
+        raise UsageError(plan.verdict())
+    if batching.objective.allowed_fast_paths:
+        # A stream's sample stands for all of it.
+        repeated = sample * math.ceil(shape.items / len(sample))
+        examples = (
+            repeated if shape.loader.is_stream else _Examples(batching, len(shape.loader.reader.dataset))
+        )
+        options["ahead"] = StepsAhead(examples, steps_left, plan.mean_tokens)
+    engine = PlannedEngine(
+        model,
+        batching.objective,
+        plan.precision,
+        plan.layout,
+        optimizer=lambda parameters: trainer.optimizer or trainer.create_optimizer(),
+        max_grad_norm=args.max_grad_norm,
+        seed=args.seed,
+        **options,
+    )
+    trainer.optimizer = trainer.callback_handler.optimizer = engine.optimizer
+    trainer.create_scheduler(num_training_steps=steps, optimizer=trainer.optimizer)
+    trainer.callback_handler.lr_scheduler = trainer.lr_scheduler
+    engine.state.scheduler = None if follows_metric(trainer.lr_scheduler) else trainer.lr_scheduler
+    warn_all([*plan.warnings, *engine.runner.mechanics.fast_paths.notices])
+    return plan, engine
+
+
+@dataclass(frozen=True)
+class _Examples(Sequence[Any]):
+    batching: Batching
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, number: Any) -> Any:
+        return self.batching.example((Key(0, int(number)),))
+
+
+def _narrowed(settings: Settings, trainer: Any, batching: Batching) -> Settings:
+    """Rule out the layouts that the script's own objects cannot follow."""
+    changes: dict[str, Any] = {"context_parallel": 1}
+    is_quantized = any(not weight.is_floating_point() for weight in trainer.model.parameters())
+    if trainer.optimizer is not None:
+        if settings.strategy not in ("auto", "ddp") or settings.cpu_offload:
+            raise UsageError(
+                "An optimizer that is built already holds the whole weights, so it cannot be sharded. "
+                "Give optimizer_cls_and_kwargs instead, or use strategy ddp."
+            )
+        changes["strategy"] = "ddp"
+    elif settings.strategy == "auto" and (is_quantized or trainer.args.optim not in _SHARDABLE):
+        changes["strategy"] = "ddp"  # these need whole matrices
+    if not batching.objective.allowed_fast_paths:
+        # The user's code may have effects that a second forward pass would repeat, as BatchNorm has.
+        changes["activation_checkpointing"] = bool(settings.activation_checkpointing)
+        changes |= {"compile": False, "cuda_graphs": False}
+        if settings.compile is True or settings.cuda_graphs is True:
+            logger.warning(
+                "torch_compile and cuda_graphs are off: they need a stock text model, collator and loss."
+            )
+    if not batching.counts_tokens:
+        changes["micro_batch_tokens"] = None
+        asked = {
+            "micro_batch_tokens": settings.micro_batch_tokens,
+            "include_num_input_tokens_seen": counts_seen(trainer.args),
+        }
+        for name in filter(asked.get, asked):
+            logger.warning(f"{name} has no effect, since these batches are not measured in tokens.")
+    return settings.model_copy(update=changes)
+
+
+def _optimizer_to_measure(trainer: Any, model: nn.Module) -> torch.optim.Optimizer:
+    """Build an optimizer like the run's for the plan's small model, to measure its state."""
+    if isinstance(built := trainer.optimizer, torch.optim.SGD):
+        return torch.optim.SGD(model.parameters(), momentum=built.defaults["momentum"])
+    if built is not None:
+        return torch.optim.AdamW(model.parameters(), fused=True)
+    kind, options = trainer.optimizer_cls_and_kwargs or trainer.get_optimizer_cls_and_kwargs(trainer.args)
+    return kind(model.parameters(), **options)
+
+
+class GivenOptimizers:
+    """The optimizer and the scheduler that a trainer had before a run, to start the next one from."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._given = self.built = trainer.optimizer, trainer.lr_scheduler
+        has_schedule = all(self._given) and hasattr(trainer.lr_scheduler, "state_dict")
+        self._schedule = copy.deepcopy(trainer.lr_scheduler.state_dict()) if has_schedule else None
+        self._rates = [group["lr"] for group in trainer.optimizer.param_groups] if has_schedule else []
+
+    def restore(self, trainer: Any, *, resumes: bool) -> None:
+        """Drop what the run built, as shards cannot outlast it. A resume needs the schedule at its start."""
+        for name, built, given in zip(("optimizer", "lr_scheduler"), self.built, self._given, strict=True):
+            if getattr(trainer, name) is built:
+                setattr(trainer, name, given)
+        if resumes and self._schedule and trainer.lr_scheduler is self._given[1]:
+            trainer.lr_scheduler.load_state_dict(self._schedule)
+            for group, rate in zip(trainer.optimizer.param_groups, self._rates, strict=False):
+                group["lr"] = rate
