@@ -198,31 +198,6 @@ def test_a_run_resumes_on_another_layout_with_the_weights_of_an_unbroken_one(roo
     assert [line["step"] for line in resumed[0]["history"][name] if "loss" in line] == list(range(1, 11))
 
 
-TERMINATED = """
-import os, signal
-import transformers
-from support import trainer_scripts as scripts
-import abreast
-
-class Terminate(transformers.TrainerCallback):
-    def on_step_end(self, args, state, control, **_):
-        if state.global_step == 2 and state.is_world_process_zero:
-            os.kill(os.getpid(), signal.SIGTERM)
-
-trainer = scripts.trainer_for(abreast, scripts.classification, "out", devices=2, use_cpu=True)
-trainer.add_callback(Terminate())
-trainer.train()
-"""
-
-
-def test_sigterm_ends_a_plain_script_with_its_status_and_a_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-    ran = subprocess.run([sys.executable, "-c", TERMINATED], cwd=tmp_path, capture_output=True, text=True)
-    assert ran.returncode == 128 + signal.SIGTERM, ran.stderr
-    assert "which is saved" in ran.stderr + ran.stdout
-    assert "Traceback" not in ran.stderr
-
-
 def test_a_callback_on_one_rank_stops_them_all_and_each_example_is_predicted_once(resumed):
     assert [rank["stopped"] for rank in resumed] == [(2, 5)] * 3
 

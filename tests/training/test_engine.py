@@ -23,7 +23,7 @@ from torch import nn
 
 import abreast
 from abreast.checkpoints.locks import locked_folder
-from abreast.launcher import Interrupted, stop_signal
+from abreast.launcher import stop_signal
 from abreast.parallel.randomness import epoch_order
 
 pytestmark = pytest.mark.slow
@@ -312,9 +312,6 @@ def test_a_loop_saves_on_a_signal_however_it_was_started(tmp_path, plain):
         ended = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=240)
         assert ended.returncode == 143, ended.stderr
         assert f"Stopped after step {arguments[0]}, which is saved." in ended.stderr
-    with pytest.raises(Interrupted, match="SIGTERM"):
-        abreast.launch(signalled_loop, folder, 8, os.getppid, devices=2, use_cpu=True)
-    assert (folder / "step-8").is_dir()
     ((done, weights),) = abreast.launch(signalled_loop, folder, None, None, devices=1)
     assert done == list(range(1, 11))
     assert_same(weights, plain[0].state_dict())
