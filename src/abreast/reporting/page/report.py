@@ -142,6 +142,16 @@ class _RunView:
         return rows
 
 
+def _latest_per_step(steps: Sequence[Figures]) -> list[Figures]:
+    """Drop the steps that were taken again after a restart from a checkpoint."""
+    kept: list[Figures] = []
+    for step in steps:
+        while kept and kept[-1]["step"] >= step["step"]:
+            kept.pop()
+        kept.append(step)
+    return kept
+
+
 def _points(rows: Sequence[Figures], name: str) -> list[Point]:
     return [(row["step"], row[name]) for row in rows if is_number(row.get(name))]
 
@@ -168,7 +178,7 @@ def write_report(
     """`outcome` is finished, stopped or failed. `steps` are those of this attempt, in the order taken."""
     settings = read_object(output_dir / "run.json").get("settings", {})
     summary = read_object(output_dir / "summary.json")
-    run = _RunView(plan, summary, read_metrics(output_dir / "metrics.jsonl"), steps, ranks)
+    run = _RunView(plan, summary, read_metrics(output_dir / "metrics.jsonl"), _latest_per_step(steps), ranks)
     page = _template().render(
         name=settings.get("run_name") or output_dir.resolve().name,
         outcome=outcome,
