@@ -13,7 +13,7 @@ from transformers.trainer_utils import TrainOutput
 
 from abreast.checkpoints.finding import Checkpoint
 from abreast.cluster.ranks import join_ranks
-from abreast.cluster.signals import deferred_stops
+from abreast.cluster.signals import defer_stops
 from abreast.engine.engine import Engine
 from abreast.errors import UsageError
 from abreast.frontends.batching import Batching, choose_batching, has_fixed_batches
@@ -95,7 +95,7 @@ class TrainerRun:
             options = {"batch_size": batch_size, "keep_initial_weights": self._request.has_workers}
             plan, engine = build_engine(trainer, self._settings, shape, batching, left, **options)
             trainer.engine = engine
-            stack.enter_context(deferred_stops())  # until the model is whole again
+            stack.enter_context(defer_stops())  # until the model is whole again
             stack.enter_context(self._closing(engine))
             batching = replace(batching, objective=engine.objective)
             source, meter = StepLoader(shape, batching, engine, trainer.state.num_train_epochs), Meter(engine)

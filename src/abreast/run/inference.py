@@ -11,13 +11,12 @@ from typing import Any
 import transformers
 
 from abreast.checkpoints.locks import locked_folder, new_owner
-from abreast.cluster.devices import DTYPES
-from abreast.cluster.precision import choose_precision
+from abreast.cluster.devices import DTYPES, choose_precision
 from abreast.data import Table, TokenStore
 from abreast.data.table import quote_list
 from abreast.errors import JobError, UsageError
 from abreast.launcher import Interrupted, Launch, Nodes, explained, join_job, run_workers
-from abreast.launcher.workers.standby import standby_bytes
+from abreast.launcher.workers.process import standby_bytes
 from abreast.notices import collected, logger, muted, warn_all
 from abreast.options import Settings, resolve, resolve_quietly
 from abreast.options.resolution import without_training
