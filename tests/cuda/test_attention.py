@@ -5,9 +5,8 @@ import random
 import pytest
 import torch
 
-from abreast.fast_paths.attention_grid import GridPacking, grid_width
 from abreast.fast_paths.base import FastPaths
-from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds
+from abreast.fast_paths.sequence_bounds import AttentionOptions, GridPacking, SequenceBounds, grid_width
 from abreast.fast_paths.varlen_attention import reference_attention, varlen_attention
 
 LENGTHS, KEY_LENGTHS = [70, 3, 0, 9, 31, 1, 33, 2], [5, 40, 0, 1, 7, 22, 2, 9]

@@ -11,8 +11,8 @@ from support.running import job_for
 
 from abreast.cluster.devices import DeviceKind
 from abreast.cluster.graph_pool import GraphPool
+from abreast.fast_paths.base import RemainingRun
 from abreast.fast_paths.choose import verified_fast_paths
-from abreast.fast_paths.remaining_run import RemainingRun
 from abreast.models.loading import build_model
 from abreast.parallel.blocks import find_blocks
 from abreast.parallel.layout import Layout

@@ -13,14 +13,14 @@ from support import graphs, reference, sabotage, tiny
 from support.running import train_all
 
 from abreast.cluster.devices import DeviceKind, autocast
-from abreast.fast_paths import choose, cpu_attention, pass_benchmark, varlen_attention
+from abreast.fast_paths import choose, cpu_attention, varlen_attention
 from abreast.fast_paths.accumulator import GradientAccumulator
+from abreast.fast_paths.base import RemainingRun
 from abreast.fast_paths.buckets import Buckets, shape_of
 from abreast.fast_paths.cuda_graphs import forbid_host_reads
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
-from abreast.fast_paths.remaining_run import RemainingRun
 from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds
-from abreast.fast_paths.trial import Mismatch
+from abreast.fast_paths.trial import Mismatch, PassBenchmark
 from abreast.models.loading import build_meta_model, build_model
 from abreast.options import resolve
 from abreast.parallel.layout import Layout
@@ -119,7 +119,7 @@ def test_a_graph_that_replays_stale_inputs_stands_down(job, recorded_graphs):
 def test_auto_keeps_graphs_only_if_they_are_faster(job, recorded_graphs, seconds, outcome):
     prepared = job("bert", "classification", tiny.id_rows("classification"), {"hidden_dropout_prob": 0.1})
     with (
-        mock.patch.object(pass_benchmark.PassBenchmark, "_seconds", side_effect=[seconds, 1] * 5),
+        mock.patch.object(PassBenchmark, "_seconds", side_effect=[seconds, 1] * 5),
         mock.patch.object(PerExampleDropout, "unsupported_reason", return_value="a GPU draws torch's masks"),
     ):
         assert outcome in str(decided(prepared)[1].as_json()["cuda_graphs"])

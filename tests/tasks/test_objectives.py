@@ -16,8 +16,7 @@ from abreast.cluster.devices import DeviceKind
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.base import Setup
 from abreast.fast_paths.choose import verified_fast_paths
-from abreast.fast_paths.chunked_loss import ChunkedLoss
-from abreast.fast_paths.logit_transform import LogitTransform
+from abreast.fast_paths.chunked_loss import ChunkedLoss, LogitTransform
 from abreast.fast_paths.repeated_key_heads import RepeatedKeyHeads
 from abreast.parallel.layout import Layout
 from abreast.tasks.causal_lm import CausalLMObjective

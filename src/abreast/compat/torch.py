@@ -7,13 +7,15 @@ import functools
 import inspect
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -30,6 +32,18 @@ cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attentio
 CAN_REDISPATCH = hasattr(torch.overrides, "redispatch_function")
 _PRODUCT_ELEMENTS = 2**24
 """The size of the largest temporary in `cuda_addmm_mixed`."""
+flash_attention_forward = torch.ops.aten._flash_attention_forward
+efficient_attention_forward = torch.ops.aten._efficient_attention_forward
+masked_efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
+to_copy = torch.ops.aten._to_copy.default
+_c10d: Any = dist.distributed_c10d
+_TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "tags_to_pg", "pg_to_tag")
+_UNUSED_TAG = 2**30
+
+
+def needs_data(op: Any) -> bool:
+    """Whether the operator reads a value, or gives a result whose shape depends on values."""
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 
 def mutates_arguments(op: Any) -> bool:
@@ -291,6 +305,53 @@ LIBUV_TAKES_LISTENER = torch.__version__ >= "2.9"
 
 def set_default_group_timeout(timeout: timedelta) -> None:
     """Change the timeout of the default process group, which must exist."""
-    c10d: Any = torch.distributed.distributed_c10d
-    set_timeout = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout  # its name up to torch 2.13
+    set_timeout = getattr(_c10d, "set_timeout", None) or _c10d._set_pg_timeout  # its name up to torch 2.13
     set_timeout(timeout)
+
+
+@contextmanager
+def groups_set_aside() -> Iterator[None]:
+    """Hide this process's groups inside, so that the block can make and destroy a default group."""
+    world = _c10d._world
+    tables = {name: dict(getattr(world, name)) for name in _TABLES}
+    default, count, hook = world.default_pg, world.group_count, sys.excepthook
+    timeouts = _c10d.default_pg_timeout, _c10d.default_pg_nccl_timeout
+    _replace_groups({}, None, 0)
+    try:
+        yield
+    finally:
+        _replace_groups(tables, default, count)
+        _c10d.default_pg_timeout, _c10d.default_pg_nccl_timeout = timeouts
+        sys.excepthook = hook  # each new default group wraps it, to put the rank before every line
+
+
+def _replace_groups(tables: dict[str, dict[Any, Any]], default: Any, count: int) -> None:
+    world = _c10d._world
+    for name in _TABLES:
+        getattr(world, name).clear()
+        getattr(world, name).update(tables.get(name, {}))
+    _c10d._unregister_all_process_groups()
+    for group, name in world.pg_names.items():
+        _c10d._register_process_group(name, group)
+    _c10d._update_default_pg(default)
+    world.group_count = count
+    forget_meshes()
+
+
+def forget_meshes() -> None:
+    """Clear DTensor's cache, in which an old mesh, with its groups, would stand in for an equal new one."""
+    if tensors := sys.modules.get("torch.distributed.tensor"):
+        tensors.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+        if clear := getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", None):  # newer torch's
+            clear()
+
+
+def abort_groups() -> None:
+    """Destroy every group without waiting for its peers. A thread that waits in a collective is let go."""
+    for group, (backend, _) in list(_c10d._world.pg_map.items()):
+        # gloo has no abort, but it closes all connections of a group in which a wait times out.
+        for peer in set(range(group.size())) - {group.rank()} if backend == "gloo" else ():
+            with suppress(RuntimeError):
+                group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+    if dist.is_initialized():
+        _c10d._abort_process_group()

@@ -10,7 +10,7 @@ from abreast.cluster.ranks import join_ranks
 from abreast.engine.engine import Engine
 from abreast.engine.mechanics import Mechanics
 from abreast.engine.passes import Collate
-from abreast.fast_paths.remaining_run import RemainingRun
+from abreast.fast_paths.base import RemainingRun
 from abreast.options import Precision
 from abreast.parallel.layout import Layout
 from abreast.parallel.splitting import Splitter

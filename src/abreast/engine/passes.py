@@ -13,8 +13,7 @@ from abreast.cluster.heartbeat import note_progress
 from abreast.cluster.host_copies import on_host
 from abreast.engine.examples import LazyExample
 from abreast.engine.mechanics import Mechanics
-from abreast.fast_paths.cuda_graphs import CudaGraphs
-from abreast.fast_paths.graph_runner import GraphRunner
+from abreast.fast_paths.cuda_graphs import CudaGraphs, GraphRunner
 from abreast.parallel.layout import OutOfMemoryError
 from abreast.parallel.splitting import Splitter, equalize_counts, padded_tokens
 from abreast.parallel.strategy import Strategy

@@ -18,9 +18,8 @@ from abreast.engine.passes import Collate, MicroBatch, PassRunner
 from abreast.errors import UsageError
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.base import FastPaths
-from abreast.fast_paths.chunked_loss import ChunkedLoss
+from abreast.fast_paths.chunked_loss import ChunkedLoss, trains_after
 from abreast.fast_paths.cuda_graphs import CudaGraphs
-from abreast.fast_paths.logit_transform import trains_after
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.models.float16 import refuse_trained_float16
 from abreast.parallel.gradient_hooks import call_hooks, hooks_held_back

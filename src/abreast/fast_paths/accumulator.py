@@ -1,4 +1,4 @@
-"""Lets a fast path add a weight's gradient straight to `weight.grad`, with no temporary of that size."""
+"""Lets a fast path add a weight's gradient straight to `weight.grad`, in mixed precision too."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,11 +6,20 @@ from typing import Any
 
 import torch
 
-from abreast.compat.torch import has_extra_gradient_hooks, is_in_func_transform, tensor_version
+from abreast.compat.torch import (
+    FakeTensor,
+    cuda_addmm_mixed,
+    has_extra_gradient_hooks,
+    is_in_func_transform,
+    tensor_version,
+)
+
+_PRODUCT_ELEMENTS, _WIDENED_ELEMENTS = 2**22, 2**18
+"""The sizes of a CPU's two temporaries. The second, in fp32, stays in the CPU's cache."""
 
 
 class GradientAccumulator:
-    """The state that the in-place paths share during one training step."""
+    """The state that the in-place paths share during a step. They need no temporary of a weight's size."""
 
     def __init__(
         self,
@@ -69,3 +78,20 @@ class GradientAccumulator:
     def release_casts(self) -> None:
         """Call this before the last backward pass, so that each cast is freed as soon as it has been used."""
         self._casts.clear()
+
+
+def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """Compute `total += left @ right`, where `total` may be more precise than the factors."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    elif total.is_cuda:
+        cuda_addmm_mixed(total, left, right)
+    elif total.numel() <= _WIDENED_ELEMENTS:
+        total.add_(left @ right)
+    elif isinstance(total, FakeTensor):  # the planner's trace needs the temporary, and not the slow loop
+        left[: max(1, _PRODUCT_ELEMENTS // total.shape[1])] @ right
+    else:
+        rows, few = (max(1, most // total.shape[1]) for most in (_PRODUCT_ELEMENTS, _WIDENED_ELEMENTS))
+        for part, factor in zip(total.split(rows), left.split(rows), strict=True):
+            for piece, product in zip(part.split(few), (factor @ right).split(few), strict=True):
+                piece.add_(product)

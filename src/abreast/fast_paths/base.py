@@ -1,23 +1,56 @@
 """What decides the fast paths of a run, and `FastPaths`, the value that says which of them it uses."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
+import numpy as np
 import torch
 from torch import nn
 
 from abreast.cluster.devices import DTYPES, DeviceKind
 from abreast.fast_paths.accumulator import GradientAccumulator
-from abreast.fast_paths.remaining_run import RemainingRun
 from abreast.models.vocabulary import ModelVocabulary
 from abreast.options import Precision, Settings
 from abreast.parallel.layout import Layout
-from abreast.parallel.splitting import ExampleSize
+from abreast.parallel.splitting import ExampleSize, Splitter
 
+_MOST_SAMPLED_EXAMPLES = 2**14
 P = TypeVar("P", bound="FastPath")
 Scope = AbstractContextManager[Any]
+
+
+@dataclass(frozen=True)
+class RemainingRun:
+    """The rest of a run, for the fast paths that depend on its length and on its batches."""
+
+    examples: Sequence[Any]
+    batch_size: int
+    steps: int
+    mean_tokens: float
+    splitter: Splitter
+
+    @property
+    def tokens(self) -> float:
+        """The tokens that one rank has yet to train on."""
+        return self.steps * self.batch_size * self.mean_tokens / self.splitter.ranks
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return min(self.tokens / max(self.steps, 1), self.splitter.budget_tokens)
+
+    @property
+    def passes(self) -> float:
+        return self.tokens / max(self.tokens_per_pass, 1)
+
+    def micro_batches(self, size_of: Callable[[Any], ExampleSize]) -> Iterator[list[Any]]:
+        """Yield the micro-batches of random steps. They are the same on every rank and start."""
+        random, size = np.random.default_rng(0), min(self.batch_size, len(self.examples))
+        for _ in range(max(1, _MOST_SAMPLED_EXAMPLES // size)):
+            step = [self.examples[index] for index in random.choice(len(self.examples), size, replace=False)]
+            for share in self.splitter.split([size_of(example) for example in step]):
+                yield from ([step[position] for position in part] for part in share)
 
 
 class FastPathOptions(NamedTuple):
@@ -164,3 +197,9 @@ class FastPaths:
                 if isinstance(path, FastPath):
                     stack.enter_context(path.applied(model, accumulator))
             yield
+
+
+def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """Return the type in which a matrix product with `tensor` would be computed here."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype

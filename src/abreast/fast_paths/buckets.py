@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from abreast.fast_paths.attention_grid import GridPacking, grid_width
-from abreast.fast_paths.sequence_bounds import SequenceBounds
+from abreast.fast_paths.sequence_bounds import GridPacking, SequenceBounds, grid_width
 
 MOST_SHAPES = 24
 _ALIGNMENT = 8

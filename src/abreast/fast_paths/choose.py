@@ -13,8 +13,13 @@ from abreast.fast_paths.compiled import Compiled
 from abreast.fast_paths.cuda_graphs import CudaGraphs
 from abreast.fast_paths.fused_norms import FusedNorms
 from abreast.fast_paths.in_place_gradients import InPlaceEmbeddings, InPlaceGradients
-from abreast.fast_paths.left_padded_prompts import LeftPaddedPrompts
-from abreast.fast_paths.padded_batches import PackedRows, PaddedBatches, SkipAttentionMask, StandardLoss
+from abreast.fast_paths.padded_batches import (
+    LeftPaddedPrompts,
+    PackedRows,
+    PaddedBatches,
+    SkipAttentionMask,
+    StandardLoss,
+)
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.fast_paths.per_example_rope import PerExampleRope
 from abreast.fast_paths.repeated_key_heads import RepeatedKeyHeads

@@ -12,14 +12,82 @@ from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from abreast.fast_paths.accumulator import GradientAccumulator
-from abreast.fast_paths.base import FastPaths, Setup
-from abreast.fast_paths.logit_transform import LogitTransform, fit_logit_transform
-from abreast.fast_paths.matmul import add_product, compute_dtype
+from abreast.cluster.devices import to_device
+from abreast.fast_paths.accumulator import GradientAccumulator, add_product
+from abreast.fast_paths.base import FastPaths, Setup, compute_dtype
 from abreast.fast_paths.padded_batches import StandardLoss
-from abreast.fast_paths.trial import Candidate, Trial, require_close
+from abreast.fast_paths.trial import Candidate, Mismatch, Trial, require_close
 
+_kept_on = functools.cache(to_device)
+"""A CUDA graph can hold no copy from the host."""
 _accumulator: ContextVar[GradientAccumulator | None] = ContextVar("accumulator", default=None)
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its logits after the output layer, for the chunked loss to do too.
+
+    It is `cap * tanh((scale * x + shift) / cap)`: Cohere scales, BART shifts and Gemma 2 caps.
+    """
+
+    scale: float = 1.0
+    shift: torch.Tensor | None = None
+    """One value for each class. It is kept on the CPU, since rank 0 sends it to the others."""
+    cap: float | None = None
+
+    def on(self, device: torch.device) -> "LogitTransform":
+        return self if self.shift is None else replace(self, shift=_kept_on(self.shift, device))
+
+    def apply_(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.scale != 1:
+            logits.mul_(self.scale)
+        if self.shift is not None:
+            logits.add_(self.shift)
+        return logits if self.cap is None else logits.div_(self.cap).tanh_().mul_(self.cap)
+
+
+def _fit_logit_transform(model: Any, inputs: dict[str, Any]) -> LogitTransform:
+    """Replace the output layer's result with known values, and fit the transform to the logits that follow.
+
+    Raises `Mismatch` if the model does something else there. `inputs` must give five or more positions.
+    """
+    layer = model.get_output_embeddings()
+    sent: list[torch.Tensor] = []
+
+    def substitute(_: nn.Module, __: Any, output: torch.Tensor) -> torch.Tensor:
+        known = torch.linspace(-60, 60, output.numel(), dtype=torch.float64, device=output.device)
+        known = known.view(-1, output.shape[-1])
+        for row, value in zip(known, (0, 1, 1e6, 2e6), strict=False):
+            row.fill_(value)
+        sent.append(known)
+        return known.clone().view(output.shape)
+
+    with layer.register_forward_hook(substitute):
+        logits = model(**inputs).logits
+    expected_shape = (*inputs["labels"].shape, layer.out_features)
+    if len(sent) != 1 or logits.shape != expected_shape or logits.numel() != sent[0].numel():
+        raise Mismatch("logits that are not one call of the output layer")
+    if trains_after(layer, model):
+        raise Mismatch("a trained weight that may follow the output layer")
+    received = logits.double().flatten(0, -2)
+    cap = received[2, 0].item() if received[2, 0] == received[3, 0] else None
+    at_zero, at_one = received[:2] if cap is None else cap * torch.atanh(received[:2] / cap)
+    shift = at_zero.float().cpu() if at_zero.any() else None
+    transform = LogitTransform((at_one - at_zero).mean().item(), shift, cap)
+    if not torch.allclose(transform.on(sent[0].device).apply_(sent[0]), received, rtol=1e-5, atol=1e-5):
+        raise Mismatch("logits that no scale, shift and cap explain")
+    return transform
+
+
+def trains_after(layer: nn.Module, model: nn.Module) -> bool:
+    """Whether a module around the output layer has a trainable parameter of its own, which may follow it."""
+    own = set(layer.parameters())
+    return any(
+        parameter.requires_grad and parameter not in own
+        for module in model.modules()
+        if module is not layer and any(inner is layer for inner in module.modules())
+        for parameter in module.parameters(recurse=False)
+    )
 
 
 @dataclass(frozen=True)
@@ -27,7 +95,7 @@ class ChunkedLoss(Candidate):
     name = "chunked_loss"
     fallback = "This model's output layer is unusual, so it computes all logits, not only the targets'."
 
-    transform: LogitTransform = LogitTransform()  # noqa: RUF009 (it is immutable)
+    transform: LogitTransform = LogitTransform()
     logits_per_chunk: int = 2**62
     kernel: Callable[..., Any] | None = None
     """A compiled `chunk_cross_entropy`."""
@@ -43,7 +111,7 @@ class ChunkedLoss(Candidate):
     def verify(self, trial: Trial, earlier: FastPaths) -> Self:
         model, batch = trial.model.eval(), trial.batch(earlier, trial.probes()[:1])
         with torch.no_grad(), trial.most_precise():
-            transform = fit_logit_transform(model, batch.inputs)
+            transform = _fit_logit_transform(model, batch.inputs)
             path = replace(self, transform=transform, logits_per_chunk=trial.setup.kind.logits_per_chunk)
             fast, plain = (
                 trial.task.using(each).loss(model, batch)[0] for each in (earlier.using(path), earlier)

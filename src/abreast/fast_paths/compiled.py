@@ -20,10 +20,9 @@ from abreast.fast_paths.chunked_loss import ChunkedLoss, chunk_cross_entropy
 from abreast.fast_paths.fused_norms import FusedNorms
 from abreast.fast_paths.in_place_gradients import InPlaceGradients
 from abreast.fast_paths.model_cache import once_per_model
-from abreast.fast_paths.pass_benchmark import PassBenchmark
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.fast_paths.skip_unread_tokens import SkipUnreadTokens
-from abreast.fast_paths.trial import Candidate, Trial
+from abreast.fast_paths.trial import Candidate, PassBenchmark, Trial
 from abreast.parallel.blocks import checkpointed_forward, find_blocks
 
 _SHORTEST_CPU_RUN_SECONDS, _SHORTEST_GPU_RUN_SECONDS = 600, 300

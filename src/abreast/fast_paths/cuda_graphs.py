@@ -1,39 +1,126 @@
 """Replays each micro-batch as one CUDA graph, so that a small model's step does not wait for its host."""
 
+import copy
+import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
+from torch import nn
 
+from abreast.cluster.devices import autocast, seeded, to_device
 from abreast.cluster.graph_pool import GraphPool
-from abreast.compat.kernels import to_copy
-from abreast.compat.torch import TorchDispatchMode
+from abreast.compat.torch import TorchDispatchMode, needs_data, to_copy
+from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.base import FastPathOptions, FastPaths, Setup
-from abreast.fast_paths.buckets import Buckets, shape_of
+from abreast.fast_paths.buckets import Buckets, Shape, shape_of
 from abreast.fast_paths.chunked_loss import ChunkedLoss
 from abreast.fast_paths.compiled import Compiled
-from abreast.fast_paths.graph_runner import GraphRunner
-from abreast.fast_paths.pass_benchmark import PassBenchmark
 from abreast.fast_paths.per_example_rope import PerExampleRope
-from abreast.fast_paths.trial import Candidate, Mismatch, Trial
+from abreast.fast_paths.trial import Candidate, Mismatch, PassBenchmark, Trial
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.options import Precision, Settings
 from abreast.parallel.layout import Layout
 from abreast.parallel.randomness import has_layer_drop
+from abreast.parallel.strategy import ForwardWrapper
 
 _FEWEST_STEPS = 200
 """Capturing all shapes takes the time of about 75 steps."""
 _MOST_WEIGHTS_TIMES_TOKENS = 2e13
 """Beyond this, a micro-batch keeps even an H100 busy for longer than its host takes to issue it."""
 _SAMPLED_MICRO_BATCHES = 512
-_NEED_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _aten = torch.ops.aten
 _INDEXING = {_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default}
 _COPYING = {to_copy, _aten.copy_.default}
+
+
+class _Graph(NamedTuple):
+    replay: Callable[[], None]
+    inputs: list[torch.Tensor]
+    used: set[torch.Tensor]
+    """The parameters that get a gradient."""
+
+
+class GraphRunner:
+    """Captures the forward and backward pass of each shape as a CUDA graph, and replays it for later batches.
+
+    It adds gradients to the buffers that the weights have now, so those must stay where they are.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[[Any, Any], tuple[torch.Tensor, Any]],
+        paths: FastPaths,
+        buckets: Buckets,
+        precision: Precision,
+        pool: GraphPool,
+    ) -> None:
+        self._model, self._loss, self._paths, self._buckets = model, loss, paths, buckets
+        self._precision, self._pool, self._device = precision, pool, pool.device
+        self._graphs: dict[Shape, _Graph] = {}
+        self._multiplier = torch.ones((), device=self._device)
+        self._totals = torch.zeros(2, dtype=torch.float64, device=self._device)
+        self._used: set[torch.Tensor] = set()
+        # DDP's hooks on the real parameters belong to the default stream, which a capture may not touch.
+        self._originals: dict[torch.Tensor, torch.Tensor] = {}
+        self._aliases: dict[str, torch.Tensor] = {}
+        for name, weight in ForwardWrapper(model).named_parameters():
+            if weight.requires_grad:
+                alias = self._aliases[name] = nn.Parameter(weight.detach())
+                alias.grad, self._originals[alias] = weight.grad, weight
+                alias.register_hook(functools.partial(_note_gradient, self._used, weight))
+
+    def run(self, batch: Any, multiplier: torch.Tensor) -> tuple[torch.Tensor, set[torch.Tensor]] | None:
+        """Add the gradient of the batch's loss times `multiplier`. `batch` is on the host.
+
+        Returns the summed loss with its number of targets, which the next call overwrites, and the parameters
+        that were used. For a batch that fits no bucket, it does nothing and returns None.
+        """
+        filled = self._buckets.fill(batch)
+        if filled is batch:
+            return None
+        if not self._graphs:  # smaller shapes can then reuse the pool's blocks, and need none of their own
+            self._graph_for(self._buckets.fill(batch, largest=True))
+        graph = self._graph_for(filled)
+        for static, tensor in zip(graph.inputs, tensors_in(filled), strict=True):
+            static.copy_(tensor.pin_memory() if static.is_cuda else tensor, non_blocking=True)
+        self._multiplier.copy_(multiplier)
+        graph.replay()
+        return self._totals, graph.used
+
+    def _graph_for(self, batch: Any) -> _Graph:
+        if (shape := shape_of(batch)) not in self._graphs:
+            # Without real targets the gradient is zero, so the warm-up changes nothing.
+            static = to_device(copy.deepcopy(batch), self._device)
+            static.target_mask.zero_()
+            self._used.clear()
+            with seeded(self._device, 0):
+                replay = self._pool.capture(functools.partial(self._forward_and_backward, static))
+            self._graphs[shape] = _Graph(replay, tensors_in(static), set(self._used))
+        return self._graphs[shape]
+
+    def _forward_and_backward(self, batch: Any) -> None:
+        accumulator = GradientAccumulator(lambda alias: self._used.add(self._originals[alias]))
+
+        def train(model: nn.Module) -> None:
+            with self._paths.applied(model, accumulator):
+                with autocast(self._device, self._precision), accumulator.computing_loss():
+                    summed, targets = self._loss(model, batch)
+                (summed * self._multiplier).backward()
+            self._totals[0].copy_(summed.detach())
+            self._totals[1].copy_(targets)
+
+        torch.func.functional_call(ForwardWrapper(self._model), self._aliases, (train,))
+
+
+def _note_gradient(used: set[torch.Tensor], weight: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    if gradient is not None:
+        used.add(weight)
 
 
 def layout_obstacle(
@@ -162,7 +249,7 @@ class _HostReadGuard(TorchDispatchMode):
             other = args[1].device if func is _aten.copy_.default else kwargs.get("device") or args[0].device
             waits = other.type != args[0].device.type
         else:
-            waits = bool(_NEED_DATA.intersection(func.tags))
+            waits = needs_data(func)
         if not waits:
             try:
                 return func(*args, **kwargs)
@@ -170,3 +257,11 @@ class _HostReadGuard(TorchDispatchMode):
                 if "synchronizing CUDA operation" not in str(error):
                     raise
         raise Mismatch(f"a pass in which the host reads a value, in {func}")
+
+
+def tensors_in(nest: Any) -> list[torch.Tensor]:
+    """Return the tensors in nested lists, tuples and dicts, in order."""
+    if isinstance(nest, list | tuple | dict):
+        items = nest.values() if isinstance(nest, dict) else nest
+        return [tensor for item in items for tensor in tensors_in(item)]
+    return [nest] if isinstance(nest, torch.Tensor) else []

@@ -10,9 +10,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from abreast.fast_paths.accumulator import GradientAccumulator
-from abreast.fast_paths.base import FastPaths, Setup
-from abreast.fast_paths.matmul import add_product, compute_dtype
+from abreast.fast_paths.accumulator import GradientAccumulator, add_product
+from abreast.fast_paths.base import FastPaths, Setup, compute_dtype
 from abreast.fast_paths.model_cache import once_per_model
 from abreast.fast_paths.trial import Candidate, Trial
 

@@ -1,15 +1,104 @@
 """Where the examples lie in a row without padding, and how attention is to run over them."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from abreast.cluster.devices import to_device
-from abreast.fast_paths.attention_grid import Grid, GridPacking, grid_width
 from abreast.parallel.context import RowShare
+
+_ALIGNMENT = 16
+"""The kernel takes a mask only if its rows start at multiples of this."""
+_EMPTY = -1
+
+
+class Grid(NamedTuple):
+    """A row's sequences packed into a rectangle, for the attention kernel that takes a mask and no bounds.
+
+    Each row of the grid is as wide as the longest sequence and holds as many sequences as fit, so one long
+    example among many short ones adds little padding. The rows are at least half full on average, and there
+    are never more rows than sequences.
+    """
+
+    slots: torch.Tensor
+    """Each token's place in the flattened grid."""
+    owners: torch.Tensor
+    """[rows, width]: the number of the sequence in each slot, or -1."""
+    mask: torch.Tensor | None = None
+    """[rows, 1, queries, width]: what to add to the scores where these tokens are the keys."""
+
+    def seen_by(self, queries: "Grid", dtype: torch.dtype) -> "Grid":
+        """Return the grid with the mask that shows each query the keys of its own sequence."""
+        asking = queries.owners[:, None, :, None]
+        # An empty slot sees everything, since a query without keys would give NaN. Nothing reads its result.
+        is_hidden = (asking != self.owners[:, None, None]) & (asking != _EMPTY)
+        return self._replace(
+            mask=torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -torch.inf)
+        )
+
+    def spread(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Turn [1, tokens, heads, size] into [rows, heads, width, size], with zeros in the empty slots."""
+        cells = tokens.new_zeros(self.owners.numel(), *tokens.shape[2:])
+        return (
+            cells.index_copy_(0, self.slots, tokens.squeeze(0))
+            .unflatten(0, self.owners.shape)
+            .transpose(1, 2)
+        )
+
+    def collect(self, states: torch.Tensor) -> torch.Tensor:
+        """Undo `spread`."""
+        return states.transpose(1, 2).flatten(0, 1).index_select(0, self.slots).unsqueeze(0)
+
+
+def grid_width(longest: int) -> int:
+    return -(-max(longest, 1) // _ALIGNMENT) * _ALIGNMENT
+
+
+@dataclass(frozen=True)
+class GridPacking:
+    """Where the sequences lie. An example's encoder and decoder sides share a row, for cross-attention."""
+
+    lengths: np.ndarray
+    """[sequences, sides]"""
+    starts: np.ndarray
+    """[sequences, sides]: each sequence's first slot."""
+    widths: Sequence[int]
+    rows: int
+
+    @classmethod
+    def of(cls, sides: Sequence[Sequence[int]], widths: Sequence[int]) -> "GridPacking":
+        """Fill each row with the longest sequences that are left, and then with the shortest."""
+        lengths = np.array(sides).T
+        sizes, starts, rows = lengths.tolist(), np.zeros_like(lengths), 0
+        left = deque(np.argsort(-(lengths / widths).max(1), kind="stable").tolist())
+        while left:
+            free = list(widths)
+            for end, take in ((0, left.popleft), (-1, left.pop)):
+                while left and all(size <= room for size, room in zip(sizes[left[end]], free, strict=True)):
+                    number = take()
+                    starts[number] = [
+                        (rows + 1) * width - room for width, room in zip(widths, free, strict=True)
+                    ]
+                    free = [room - size for size, room in zip(sizes[number], free, strict=True)]
+            rows += 1
+        return cls(lengths, starts, widths, rows)
+
+    def grid(self, side: int, rows: int | None = None, filler: int = 0) -> Grid:
+        """Return one side's grid, on the host.
+
+        The last sequence must be one token long if there is `filler`: so many tokens all take its slot.
+        """
+        lengths, width = self.lengths[:, side], self.widths[side]
+        slots = self.starts[:, side].repeat(lengths) + restarting(lengths)
+        owners = np.full((rows or self.rows) * width, _EMPTY, dtype=np.int32)
+        owners[slots] = np.repeat(np.arange(len(lengths)), lengths)
+        slots = np.pad(slots, (0, max(filler - 1, 0)), mode="edge")
+        return Grid(torch.from_numpy(slots), torch.from_numpy(owners.reshape(-1, width)))
 
 
 class SequenceBounds(NamedTuple):

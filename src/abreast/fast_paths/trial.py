@@ -1,20 +1,30 @@
 """The interface of a fast path that is tried at start-up, and what its trial has to work with."""
 
+import copy
 import functools
+import statistics
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
+from torch import nn
 
-from abreast.cluster.devices import autocast, to_device
+from abreast.cluster.devices import autocast, seeded, to_device
+from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.base import FastPath, FastPaths, Setup, TrainableOnText
-from abreast.fast_paths.random_model import with_random_matrices
+from abreast.parallel.blocks import checkpoint_activations
+from abreast.parallel.parameters import ParameterSpec, parameter_specs, replace_parameters
 
 _FP32_TOLERANCE, _HALF_TOLERANCE = 2e-4, 4e-2
-GRADIENT_SLACK = 5
+_GRADIENT_SLACK = 5
 """Rounding errors grow on the way back through a deep model. A wrong backward pass errs by far more."""
 _MOST_ELEMENTS_TO_DIFFERENTIATE = 2**17
+Pass = Callable[[], torch.Tensor]
+"""Runs a batch forward and backward, and returns its loss."""
+_ROUNDS, _LEAST_GAIN = 5, 1.03
+_MOST_ELEMENTS_OF_OWN_GRADIENT = 2**17
 
 
 class Mismatch(Exception):
@@ -31,6 +41,14 @@ def require_close(
     error, size = (fast.float() - plain.float()).norm(), plain.float().norm()
     if not error <= slack * (_FP32_TOLERANCE if exact else _HALF_TOLERANCE) * size:
         raise Mismatch(f"{what} off by {error / size:.2%}")
+
+
+def _require_same_pass(fast: Sequence[torch.Tensor], plain: Sequence[torch.Tensor], setup: Setup) -> None:
+    """Compare two training passes, each given as its loss and then its gradients."""
+    exact = setup.compute_precision == "fp32"
+    require_close(fast[0] + 1, plain[0] + 1, "a loss", exact=exact)  # a loss near 0 has no relative error
+    for ours, theirs in zip(fast[1:], plain[1:], strict=True):
+        require_close(ours, theirs, "gradients", exact=exact, slack=_GRADIENT_SLACK)
 
 
 class Trial:
@@ -105,12 +123,7 @@ class Trial:
 
     def require_same_training(self, fast: FastPaths, plain: FastPaths, examples: list[Any]) -> None:
         """Compare the whole model's loss and gradients, with the kernels and precision of training."""
-        (fast_loss, fast_gradients), (loss, gradients) = (
-            self._train(each, examples) for each in (fast, plain)
-        )
-        exact = self.trains_in_fp32
-        require_close(fast_loss + 1, loss + 1, "a loss", exact=exact)  # a loss near 0 has no relative error
-        require_close(fast_gradients, gradients, "gradients", exact=exact, slack=GRADIENT_SLACK)
+        _require_same_pass(self._train(fast, examples), self._train(plain, examples), self.setup)
 
     def require_finite_training(self, paths: FastPaths, examples: list[Any]) -> None:
         """Run the kernels and precision of training with dropout on, which leaves nothing to compare with."""
@@ -181,3 +194,104 @@ class Candidate(FastPath, ABC):
     def added_to(self, earlier: FastPaths) -> FastPaths:
         """Return the paths with this one in use. It may change or replace those before it."""
         return earlier.using(self)
+
+
+class PassBenchmark:
+    """Whole training passes on real batches, for the paths that must prove to be both right and faster.
+
+    Its copy of the model takes little memory, since the large gradients share one buffer.
+    """
+
+    def __init__(self, trial: Trial) -> None:
+        self.setup, self.device = trial.setup, trial.device
+        self.model = with_random_matrices(self.setup.model, self.device, self.setup.gathered_dtype).train()
+        if self.setup.layout.activation_checkpointing:
+            checkpoint_activations(self.model)
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        shared = trained[0].new_zeros(max(weight.numel() for weight in trained))
+        self._gradients = [shared]
+        for weight in trained:
+            if weight.numel() > _MOST_ELEMENTS_OF_OWN_GRADIENT and weight.dtype == shared.dtype:
+                weight.grad = shared[: weight.numel()].view_as(weight)
+            else:
+                weight.grad = torch.zeros_like(weight)
+                self._gradients.append(weight.grad)
+
+    def batch(self, paths: FastPaths) -> Any:
+        """Collate one of the run's own micro-batches, on the host."""
+        assert self.setup.remaining is not None
+        task = self.setup.text_task.using(paths)
+        return task.collate(next(self.setup.remaining.micro_batches(task.size)))
+
+    def training_pass(self, paths: FastPaths, batch: Any = None) -> Pass:
+        task = self.setup.text_task.using(paths)
+        batch = to_device(self.batch(paths) if batch is None else batch, self.device)
+
+        def run() -> torch.Tensor:
+            accumulator = GradientAccumulator(lambda weight: None)
+            with paths.applied(self.model, accumulator):
+                with autocast(self.device, self.setup.precision), accumulator.computing_loss():
+                    loss, _ = task.training_loss(self.model, batch)
+                loss.backward()
+            return loss.detach()
+
+        return run
+
+    def require_same_gradients(self, fast: Pass, plain: Pass) -> None:
+        _require_same_pass(self._outcome(fast), self._outcome(plain), self.setup)
+
+    def _outcome(self, run: Pass) -> tuple[torch.Tensor, ...]:
+        for gradient in self._gradients:
+            gradient.zero_()
+        with seeded(self.device, 0):
+            loss = run().clone()
+        shared, *own = self._gradients
+        return loss, shared.clone(), torch.cat([shared[:0], *(each.flatten() for each in own)])
+
+    def require_faster(self, fast: Pass, plain: Pass) -> None:
+        rounds = [(self._seconds(fast), self._seconds(plain)) for _ in range(_ROUNDS)]
+        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+        if ours * _LEAST_GAIN > theirs:
+            raise Mismatch(f"no gain, with {1000 * ours:.0f} ms for a pass against {1000 * theirs:.0f} ms")
+
+    def _seconds(self, run: Pass) -> float:
+        start = time.perf_counter()
+        run()
+        torch.get_device_module(self.device).synchronize()
+        return time.perf_counter() - start
+
+
+def with_random_matrices(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
+    """Copy a model so that all its matrices are views of one random buffer. Vectors keep their values.
+
+    The copy's weights have `dtype` or, without one, their own types. Quantized layers become plain ones.
+    """
+    replacements: dict[int, Any] = {id(each): each.detach().to(device, copy=True) for each in model.buffers()}
+    quantized = [
+        layer
+        for layer in model.modules()
+        if isinstance(layer, nn.Linear) and not all(each.is_floating_point() for each in layer.parameters())
+    ]
+    for layer in quantized:
+        plain = nn.Linear(
+            layer.in_features, layer.out_features, False, "meta", getattr(layer, "compute_dtype", None)
+        )
+        replacements[id(layer)] = plain.requires_grad_(False)
+    # First share the weights, so that the copy of the structure costs nothing.
+    copied = copy.deepcopy(model, replacements | {id(weight): weight for weight in model.parameters()})
+    weights = dict(copied.named_parameters())
+    # The starts differ, so that queries are not keys, and are aligned.
+    starts = {name: 64 * number for number, name in enumerate(weights)}
+    size = max(starts[name] + weight.numel() for name, weight in weights.items())
+    random = functools.cache(lambda kind: torch.empty(size, device=device, dtype=kind).normal_(std=0.02))
+
+    def value(spec: ParameterSpec) -> torch.Tensor:
+        weight, kind = weights[spec.name], dtype or spec.dtype
+        if not weight.is_floating_point():
+            return weight.detach().to(device)
+        if weight.numel() <= max(weight.shape, default=1):
+            return weight.detach().to(device, kind)
+        return random(kind)[starts[spec.name] :][: weight.numel()].view(weight.shape)
+
+    replace_parameters(copied, parameter_specs(copied), value)
+    return copied.to(device)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from abreast.compat.transformers import wrapping_sdpa
-from abreast.fast_paths.matmul import compute_dtype
+from abreast.fast_paths.base import compute_dtype
 from abreast.fast_paths.model_cache import once_per_model
 from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds, with_grids
 from abreast.fast_paths.varlen_attention import varlen_attention

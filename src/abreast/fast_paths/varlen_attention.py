@@ -8,9 +8,13 @@ from collections.abc import Sequence
 
 import torch
 
-from abreast.compat import kernels
+from abreast.compat.torch import (
+    efficient_attention_forward,
+    flash_attention_forward,
+    masked_efficient_attention,
+)
+from abreast.fast_paths.base import compute_dtype
 from abreast.fast_paths.cpu_attention import attend_as_one_operator, attend_by_length
-from abreast.fast_paths.matmul import compute_dtype
 from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds, visible, with_grids
 
 _NO_MASK, _CAUSAL_FROM_TOP_LEFT = 0, 1
@@ -75,7 +79,7 @@ def flash_attention(
 ) -> torch.Tensor:
     """The kernel behind torch's `varlen_attn`, which does not pass dropout on."""
     reach = options.window - 1 if options.window else None
-    return kernels.flash_attention_forward(
+    return flash_attention_forward(
         *(tensor.squeeze(0) for tensor in inputs),
         *(bounds.cu_seqlens, key_bounds.cu_seqlens, bounds.longest, key_bounds.longest),
         *(options.dropout, options.causal, False),
@@ -97,7 +101,7 @@ def efficient_attention(
     # torch.compile cannot trace this kernel's backward pass with a scale of its own.
     if options.scale and not math.isclose(factor := options.scale * query.shape[3] ** 0.5, 1):
         query = query * factor
-    return kernels.efficient_attention_forward(
+    return efficient_attention_forward(
         *(query, key, value, None),
         *(bounds.cu_seqlens, key_bounds.cu_seqlens),
         # A bucket has the run's longest length, and the backward pass refuses one above the row's tokens.
@@ -133,7 +137,7 @@ def attend_in_grid(
             bias = (bias[0][:, places[:, :, None], places[:, None]].transpose(0, 1) + keys.mask).contiguous()
     mask = keys.mask if bias is None else bias
     assert mask is not None
-    states = kernels.masked_efficient_attention(
+    states = masked_efficient_attention(
         *(queries.spread(query), keys.spread(key), keys.spread(value)),
         mask.to(query.dtype).expand(-1, query.shape[2], -1, -1),
         *(torch.is_grad_enabled(), options.dropout, options.causal and bias is None),

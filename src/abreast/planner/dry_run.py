@@ -16,6 +16,7 @@ from abreast.compat.torch import FakeTensor, FakeTensorMode, TorchDispatchMode, 
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.chunked_loss import ChunkedLoss
+from abreast.fast_paths.cuda_graphs import tensors_in
 from abreast.parallel.blocks import checkpoint_activations, separable_blocks
 from abreast.parallel.parameters import parameter_specs, replace_parameters, set_tensor
 from abreast.planner.gpu_kernels import GpuKernelMode
@@ -26,7 +27,6 @@ from abreast.tasks.examples import Example
 _DEVICE = torch.ops.prim.device.default
 _GROUPED_MM = torch.ops.aten._grouped_mm.default
 _VALUE_READS = {compat.ITEM_OP, torch.ops.aten.equal.default}
-_NEED_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _MOST_REAL_ELEMENTS = 2**22
 
 
@@ -45,7 +45,7 @@ class HybridFakeMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensors = _tensors((args, kwargs))
+        tensors = tensors_in((args, kwargs))
         real = [tensor for tensor in tensors if not isinstance(tensor, FakeTensor)]
         self.real_weights.update(tensor for tensor in real if tensor.requires_grad and tensor.is_leaf)
         if len(real) < len(tensors):
@@ -55,10 +55,10 @@ class HybridFakeMode(TorchDispatchMode):
             if func is _GROUPED_MM:  # torch fakes it only in bf16, and runs it in any type
                 return _grouped_product(*args, **kwargs)
             return func(*args, **kwargs)
-        if not (func.is_view or compat.mutates_arguments(func) or _NEED_DATA.intersection(func.tags)):
+        if not (func.is_view or compat.mutates_arguments(func) or compat.needs_data(func)):
             with self._fake_mode:
                 result = func(*args, **kwargs)
-            if any(map(_should_stay_fake, _tensors(result))):
+            if any(map(_should_stay_fake, tensors_in(result))):
                 return result
         return func(*args, **kwargs)
 
@@ -79,7 +79,7 @@ class AllocationRecorder(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if not func.is_view:
             self._known.update(_storages((args, kwargs)))
-            for tensor in _tensors(result):
+            for tensor in tensors_in(result):
                 if (storage := tensor.untyped_storage()) not in self._known:
                     self._known.add(storage)
                     size, label = storage.nbytes(), self._label(tensor)
@@ -98,15 +98,8 @@ def _should_stay_fake(tensor: torch.Tensor) -> bool:
     return tensor.numel() > (1 if tensor.is_floating_point() else _MOST_REAL_ELEMENTS)
 
 
-def _tensors(nest: Any) -> list[torch.Tensor]:
-    if isinstance(nest, list | tuple | dict):
-        items = nest.values() if isinstance(nest, dict) else nest
-        return [tensor for item in items for tensor in _tensors(item)]
-    return [nest] if isinstance(nest, torch.Tensor) else []
-
-
 def _storages(nest: Any) -> list[torch.UntypedStorage]:
-    return [tensor.untyped_storage() for tensor in _tensors(nest)]
+    return [tensor.untyped_storage() for tensor in tensors_in(nest)]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from abreast.cluster.devices import DeviceKind
 from abreast.compat.torch import FakeTensor
-from abreast.fast_paths.matmul import compute_dtype
+from abreast.fast_paths.base import compute_dtype
 
 aten = torch.ops.aten
 TILES = 32, 64, 128

@@ -15,7 +15,7 @@ from abreast.cluster.ranks import Ranks
 from abreast.compat.transformers import turn_off_hub_kernels
 from abreast.errors import UsageError
 from abreast.fast_paths.cuda_graphs import CudaGraphs
-from abreast.fast_paths.random_model import with_random_matrices
+from abreast.fast_paths.trial import with_random_matrices
 from abreast.options import Settings
 from abreast.parallel.layout import Layout
 from abreast.parallel.randomness import host_generators_kept

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from abreast.data import TokenStore
-from abreast.fast_paths.attention_grid import GridPacking, grid_width
+from abreast.fast_paths.sequence_bounds import GridPacking, grid_width
 from abreast.parallel.splitting import ExampleSize, Splitter
 
 TOKENS, SEQUENCES, PADDED_TOKENS, GRID_SLOTS = range(4)

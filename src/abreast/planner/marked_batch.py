@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from abreast.fast_paths.attention_grid import GridPacking, grid_width
 from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.padded_batches import PaddedBatches
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
-from abreast.fast_paths.sequence_bounds import SequenceBounds
+from abreast.fast_paths.sequence_bounds import GridPacking, SequenceBounds, grid_width
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.parallel.context import RowShare
 from abreast.parallel.splitting import ExampleSize

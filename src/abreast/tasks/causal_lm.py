@@ -9,8 +9,7 @@ from abreast.data import Table
 from abreast.fast_paths.base import Setup
 from abreast.fast_paths.chunked_loss import ChunkedLoss
 from abreast.fast_paths.context_parallel import ContextParallel
-from abreast.fast_paths.left_padded_prompts import LeftPaddedPrompts
-from abreast.fast_paths.padded_batches import PackedRows, SkipAttentionMask
+from abreast.fast_paths.padded_batches import LeftPaddedPrompts, PackedRows, SkipAttentionMask
 from abreast.tasks.examples import Example
 from abreast.tasks.generation import GeneratingTask
 from abreast.tasks.text import rows

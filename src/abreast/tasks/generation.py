@@ -11,8 +11,7 @@ import numpy as np
 from abreast.errors import UsageError
 from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.batch_layout import PaddedLayout, pad
-from abreast.fast_paths.left_padded_prompts import LeftPaddedPrompts, pad_prompts
-from abreast.fast_paths.padded_batches import PaddedBatches
+from abreast.fast_paths.padded_batches import LeftPaddedPrompts, PaddedBatches, pad_prompts
 from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.base import Evaluation, Evaluator
 from abreast.tasks.examples import Example, Examples
