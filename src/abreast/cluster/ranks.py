@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from abreast.cluster.devices import DeviceKind, bind_device
 from abreast.cluster.timeouts import call_within, given_ddp_timeout, set_ddp_timeout
-from abreast.compat.process_groups import forget_meshes, groups_set_aside
+from abreast.compat.torch import forget_meshes, groups_set_aside
 from abreast.errors import JobError
 from abreast.options.settings import LaunchOptions
 

@@ -14,7 +14,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from abreast.cluster.devices import to_device
-from abreast.fast_paths.random_model import with_random_matrices
+from abreast.fast_paths.trial import with_random_matrices
 from abreast.frontends.loss_watch import LossWatch
 from abreast.frontends.reading import BatchReader, Key
 from abreast.models.lora import base_model_of

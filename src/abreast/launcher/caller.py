@@ -11,7 +11,7 @@ from abreast.cluster.mailbox import OnEvent
 from abreast.cluster.ranks import Ranks, leave_ranks
 from abreast.cluster.signals import Interrupted, SignalWatch, collected_signals
 from abreast.cluster.timeouts import LONGEST_SECONDS, in_thread
-from abreast.compat.process_groups import abort_groups
+from abreast.compat.torch import abort_groups
 from abreast.errors import JobError, UsageError
 from abreast.launcher.failures.stack_summary import ranks_are
 from abreast.launcher.job import POLL_SECONDS, Monitor
