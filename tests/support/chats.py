@@ -8,9 +8,8 @@ from pathlib import Path
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from abreast.data import Row
 from abreast.options import Settings
-from abreast.tasks.text.chat.conversation import Conversation, messages_of
+from abreast.tasks.text.chat.conversation import Conversation
 from abreast.tasks.text.chat.encoder import ChatEncoder
 from abreast.tasks.text.rows import EncodingLog
 from abreast.tasks.text.vocabulary import Vocabulary

@@ -15,9 +15,8 @@ from abreast.errors import UsageError
 from abreast.options import resolve
 from abreast.run.tokenize import open_tables
 from abreast.tasks.choice import choose_task
-from abreast.tasks.text import long_texts
 from abreast.tasks.text.rows import EncodingLog, framed_inputs
-from abreast.tasks.text.vocabulary import Vocabulary
+from abreast.tasks.text.vocabulary import Vocabulary, ids_in_pieces, shortened
 
 MESSAGES = [{"role": "user", "content": "w1"}, {"role": "assistant", "content": "w2"}]
 SPAN = {"text": ["w1"], "answer_start": [0]}
@@ -227,13 +226,13 @@ def test_a_long_text_is_cut_first_and_keeps_the_same_ids(subwords, side, words):
     texts = [long_text(count, seed) for seed, count in enumerate(words)]
     (fields,) = framed_inputs(subwords, EncodingLog("train", {}), [Row({}, "")], *([text] for text in texts))
     assert fields["input_ids"] == subwords.tokenizer(*texts, truncation=True, max_length=501)["input_ids"]
-    assert len(long_texts.shortened(subwords, texts[0], 501)) <= 16_384 < len(texts[0])
+    assert len(shortened(subwords, texts[0], 501)) <= 16_384 < len(texts[0])
 
 
 def test_pieces_add_up_to_the_ids_of_the_whole_text(subwords, monkeypatch):
-    monkeypatch.setattr(long_texts, "PIECE_CHARACTERS", 5000)
+    monkeypatch.setattr("abreast.tasks.text.vocabulary.PIECE_CHARACTERS", 5000)
     text = long_text(5000, 0)
-    pieces = list(long_texts.ids_in_pieces(subwords, text))
+    pieces = list(ids_in_pieces(subwords, text))
     assert len(pieces) > 3
     assert [number for piece in pieces for number in piece] == subwords.ids([text])[0]
 

@@ -33,7 +33,7 @@ def evaluator(kind, rows):
 
 @pytest.fixture(autouse=True)
 def standard_loss(monkeypatch):
-    monkeypatch.setattr("abreast.tasks.text_objective.TextObjective.uses_own_loss", False)
+    monkeypatch.setattr("abreast.tasks.text_task.TextObjective.uses_own_loss", False)
 
 
 @pytest.mark.parametrize("kind", KINDS)

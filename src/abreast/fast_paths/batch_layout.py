@@ -24,7 +24,7 @@ from abreast.models.lora import base_model_of
 from abreast.parallel.splitting import ExampleSize
 
 IGNORED = -100
-PER_TOKEN_FIELDS = ("input_ids", "token_type_ids", "labels")
+_PER_TOKEN_FIELDS = ("input_ids", "token_type_ids", "labels")
 Fields = Mapping[str, Any]
 
 
@@ -139,10 +139,8 @@ class PaddedLayout:
         if predicts_next:
             flat[restarting(self._lengths) == 0] = IGNORED
         targets = np.roll(flat, -1) if predicts_next else flat
-        inputs, is_target = (
-            {**self.inputs, "labels": self._placement.spread([flat], IGNORED)},
-            targets != IGNORED,
-        )
+        inputs = {**self.inputs, "labels": self._placement.spread([flat], IGNORED)}
+        is_target = targets != IGNORED
         return Batch(inputs, torch.from_numpy(targets[is_target]), self.positions([is_target]))
 
     def sequence_batch(self, targets: torch.Tensor, positions: torch.Tensor, config: Any) -> Batch:
@@ -240,12 +238,19 @@ def laid_out_size(
     return size._replace(extra_cost=cost, alone=PaddedBatches not in paths, unpadded=is_unpadded)
 
 
+def joined(sequences: Sequence[Fields]) -> dict[str, Any]:
+    """Store several sequences end to end, such as a preferred answer and a rejected one."""
+    names = [name for name in _PER_TOKEN_FIELDS if name in sequences[0]]
+    fields = {name: [value for each in sequences for value in each[name]] for name in names}
+    return fields | {"lengths": [len(each["input_ids"]) for each in sequences]}
+
+
 def sequences_of(example: Fields) -> list[Fields]:
     """Take apart an example that stores several sequences end to end, and lists their `lengths`."""
     if "lengths" not in example:
         return [example]
     edges = itertools.pairwise([0, *itertools.accumulate(example["lengths"].tolist())])
-    names = [name for name in PER_TOKEN_FIELDS if name in example]
+    names = [name for name in _PER_TOKEN_FIELDS if name in example]
     return [{name: example[name][start:end] for name in names} for start, end in edges]
 
 

@@ -1,25 +1,28 @@
 """Predicting the next token: of plain text, of a prompt's completion, or of an assistant's turns."""
 
-from collections.abc import Iterator
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from abreast.data import Table
 from abreast.fast_paths.base import Setup
+from abreast.fast_paths.batch_layout import joined
 from abreast.fast_paths.chunked_loss import ChunkedLoss
 from abreast.fast_paths.context_parallel import ContextParallel
 from abreast.fast_paths.padded_batches import LeftPaddedPrompts, PackedRows, SkipAttentionMask
 from abreast.tasks.examples import Example
 from abreast.tasks.generation import GeneratingTask
 from abreast.tasks.text import rows
-from abreast.tasks.text.completions import Dialogue
+from abreast.tasks.text.completions import Dialogue, plain_text_ids
 from abreast.tasks.text.dialogues import DialogueReader
-from abreast.tasks.text.packing import pack
-from abreast.tasks.text.plain_text import plain_text_ids
 from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields
 from abreast.tasks.text.token_ids import TARGET_MASKS, holds_ids, id_rows
-from abreast.tasks.text_objective import COMMON_FAST_PATHS, TokenObjective, count_targets
+from abreast.tasks.text_task import COMMON_FAST_PATHS, TokenObjective, count_targets
+
+_EXAMPLES_AT_ONCE = 1000
 
 
 class CausalLMObjective(TokenObjective):
@@ -72,7 +75,7 @@ class CausalLM(GeneratingTask, CausalLMObjective):
 
     def pack(self, examples: Iterator[Fields], log: EncodingLog) -> Iterator[Fields]:
         packs = self.settings.packing and log.split == "train"
-        return pack(examples, self.vocabulary.block_length) if packs else examples
+        return _packed(examples, self.vocabulary.block_length) if packs else examples
 
     def load_metadata(self, metadata: dict[str, Any] | None) -> None:
         super().load_metadata(metadata)
@@ -111,3 +114,28 @@ class CausalLM(GeneratingTask, CausalLMObjective):
             return Example({"input_ids": example["prompt_ids"]})
         first_target = np.append(example["labels"] != IGNORED, True).argmax()
         return Example({"input_ids": example["input_ids"][: max(1, first_target)]})
+
+
+def _packed(examples: Iterable[Fields], length: int) -> Iterator[Fields]:
+    """Pack each 1,000 examples by best-fit decreasing. A row's `lengths` mark where its examples end."""
+    remaining = iter(examples)
+    while window := list(itertools.islice(remaining, _EXAMPLES_AT_ONCE)):
+        packs: list[list[int]] = []
+        by_room: list[tuple[int, int]] = []
+        for index in sorted(range(len(window)), key=lambda index: -len(window[index]["input_ids"])):
+            tokens = len(window[index]["input_ids"])
+            place = bisect.bisect_left(by_room, (tokens, 0))
+            room, chosen = by_room.pop(place) if place < len(by_room) else (length, len(packs))
+            if chosen == len(packs):
+                packs.append([])
+            packs[chosen].append(index)
+            bisect.insort(by_room, (room - tokens, chosen))
+        for indices in sorted(sorted(indices) for indices in packs):
+            members = [window[index] for index in indices]
+            # No example's first token is predicted from the one before it.
+            yield joined(
+                [
+                    {"input_ids": each["input_ids"], "labels": [IGNORED, *each["labels"][1:]]}
+                    for each in members
+                ]
+            )

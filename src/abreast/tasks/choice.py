@@ -12,17 +12,16 @@ from abreast.models.multimodal import whole_causal_class
 from abreast.options import Settings, TaskName
 from abreast.tasks.base import Task
 from abreast.tasks.causal_lm import CausalLM
-from abreast.tasks.classification import Classification
+from abreast.tasks.classification import Classification, MultiLabelClassification
 from abreast.tasks.data_shapes import refuse_missing_task, refuse_speech_model, task_of_data
 from abreast.tasks.embedding import Embedding
 from abreast.tasks.masked_lm import MaskedLM, PermutationLM
-from abreast.tasks.multi_label_classification import PROBLEM_TYPE, MultiLabelClassification
 from abreast.tasks.preference import DPO, Reward
 from abreast.tasks.seq2seq import Seq2Seq
 from abreast.tasks.text import rows
-from abreast.tasks.text.label_columns import label_column
+from abreast.tasks.text.label_columns import indicator_columns, label_column
 from abreast.tasks.text.label_sets import are_labels_of_head, holds_label_sets
-from abreast.tasks.text.multi_label import indicator_columns
+from abreast.tasks.text.labels import BINARY_PROBLEM, has_head
 from abreast.tasks.text.token_ids import holds_ids
 from abreast.tasks.token_classification import TokenClassification
 from abreast.tasks.unread_columns import has_other_label
@@ -108,10 +107,10 @@ def _for_its_labels(task: type[Task], settings: Settings, config: Any, shapes: l
     """Return the multi-label kind of classification if the rows or the model ask for it, else `task`."""
     if task is not Classification or settings.regression:
         return task
-    has_such_head = getattr(config, "problem_type", None) == PROBLEM_TYPE and settings.regression is None
+    has_such_head = getattr(config, "problem_type", None) == BINARY_PROBLEM and settings.regression is None
     has_such_head = has_such_head and config.num_labels > 1  # one logit is a reranker's
     columns = [(shape, label_column(shape, settings)) for shape in shapes]
-    if has_such_head and PROBLEM_TYPE in str(settings.config_overrides):
+    if has_such_head and BINARY_PROBLEM in str(settings.config_overrides):
         return MultiLabelClassification
     if has_such_head and all(not name or are_labels_of_head(shape, name, config) for shape, name in columns):
         return MultiLabelClassification
@@ -177,25 +176,18 @@ def _idle_options(settings: Settings, task: type[Task]) -> list[str]:
 
 def _task_of_model(settings: Settings, config: Any, possible: list[type[Task]]) -> type[Task]:
     """Return the task that the model and the settings suggest, before the data is looked at."""
-    native = (
-        CausalLM
-        if CausalLM in possible and not config.is_encoder_decoder and getattr(config, "is_decoder", False)
-        else possible[0]
-    )
-    if Classification not in possible:
-        return native
-    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    if is_classifier or settings.regression or settings.text_pair_column:
+    is_classifier = has_head(config, "ForSequenceClassification")
+    if Classification in possible and (is_classifier or settings.regression or settings.text_pair_column):
         return Classification
-    return native
+    is_decoder = not config.is_encoder_decoder and getattr(config, "is_decoder", False)
+    return CausalLM if CausalLM in possible and is_decoder else possible[0]
 
 
 def _infer_from_all(
     settings: Settings, config: Any, shapes: list[Table], possible: list[type[Task]]
 ) -> type[Task]:
     native = _task_of_model(settings, config, possible)
-    is_tagger = any(name.endswith("ForTokenClassification") for name in config.architectures or ())
-    if not shapes and is_tagger and TokenClassification in possible:
+    if not shapes and has_head(config, "ForTokenClassification") and TokenClassification in possible:
         return TokenClassification
     if not shapes or native is Classification or Classification not in possible:
         return native

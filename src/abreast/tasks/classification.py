@@ -1,5 +1,6 @@
-"""One label, or one number, for a text or a pair of texts."""
+"""One label, any number of labels, or one number, for a text or a pair of texts."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,20 +9,20 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 
 from abreast.data import Table
+from abreast.errors import UsageError
 from abreast.fast_paths.batch_layout import Batch
 from abreast.fast_paths.skip_unread_tokens import SkipUnreadTokens
 from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.base import Evaluation, Evaluator, predicted_in_parts
 from abreast.tasks.examples import Example, Examples
 from abreast.tasks.text import rows
-from abreast.tasks.text.label_columns import label_column, text_columns
+from abreast.tasks.text.label_columns import label_column, refuse_indicator_columns, text_columns
+from abreast.tasks.text.label_sets import LabelSetReader, SetFormat, find_label_sets
 from abreast.tasks.text.labels import BINARY_PROBLEM, LabelReader, Labels, gives_probability
-from abreast.tasks.text.metrics import class_scores, regression_scores
-from abreast.tasks.text.multi_label import refuse_indicator_columns
-from abreast.tasks.text.rows import EncodingLog, Fields
+from abreast.tasks.text.metrics import class_scores, label_set_counts, label_set_scores, regression_scores
+from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields
 from abreast.tasks.text.token_ids import holds_ids, id_rows
-from abreast.tasks.text_objective import COMMON_FAST_PATHS, TextObjective
-from abreast.tasks.text_task import TextTask
+from abreast.tasks.text_task import COMMON_FAST_PATHS, TextObjective, TextTask
 
 _CLASS_PROBLEM = "single_label_classification"
 
@@ -228,3 +229,61 @@ class Classification(TextTask, ClassificationObjective):
         if self.labels.one_logit:  # a reranker is used to sort texts, which takes its logit and not a class
             return logits[:, 0].tolist(), details
         return [names[guess] for guess in logits.argmax(1).tolist()], details
+
+
+class MultiLabelClassification(Classification):
+    """An example's `labels` are its class numbers: IGNORED alone if none applies, and empty if not known."""
+
+    name = "classification"
+
+    set_format = SetFormat()
+
+    @property
+    def classes(self) -> list[str]:
+        assert self.labels.names is not None
+        return self.labels.names
+
+    def configure(self) -> None:
+        if self.settings.label_smoothing_factor:
+            raise UsageError(
+                "label_smoothing_factor is for one label a row, and these have several. Remove it."
+            )
+
+    def _find_labels(self, table: Table, log: EncodingLog, *, as_numbers: bool) -> None:
+        column = rows.required_column(table, self.settings, "target_column", rows.CLASS_COLUMNS)
+        self.labels, self.set_format = find_label_sets(table, column, self.config, as_numbers=as_numbers)
+        log.metadata.update(labels=self.labels.to_metadata(), set_format=dataclasses.asdict(self.set_format))
+
+    def _reader(self, table: Table, column: str | None, log: EncodingLog) -> LabelSetReader:
+        return LabelSetReader(self.labels, self.set_format, table, column, log)
+
+    def cache_key(self) -> Any:
+        return [BINARY_PROBLEM, dataclasses.asdict(self.set_format), *super().cache_key()]
+
+    def load_metadata(self, metadata: dict[str, Any] | None) -> None:
+        super().load_metadata(metadata)
+        if metadata is not None:
+            self.set_format = SetFormat(**metadata["set_format"])
+        self.metrics = dict.fromkeys(("accuracy", "f1", "f1_micro", "f1_macro"), "max")
+        self.config.problem_type = BINARY_PROBLEM
+
+    def _label(self, example: Example) -> np.ndarray:
+        """Return a 0 or 1 for each class, if the example is labelled."""
+        labels = example["labels"]
+        flags = np.zeros(len(self.classes) if len(labels) else 0, np.float32)
+        flags[labels[labels != IGNORED].astype(int)] = 1
+        return flags
+
+    def probabilities(self, logits: torch.Tensor) -> list[dict[str, float]]:
+        """Return each example's probability of every class, from logits that are [examples, classes]."""
+        return [dict(zip(self.classes, row, strict=True)) for row in logits.sigmoid().tolist()]
+
+    def _outcomes(self, logits: torch.Tensor, targets: torch.Tensor) -> np.ndarray:
+        return label_set_counts((logits > 0).numpy(), targets.numpy() > 0)[None]
+
+    def _scores(self, outcomes: np.ndarray) -> dict[str, float]:
+        return label_set_scores(outcomes.sum(0))
+
+    def _predictions(self, logits: torch.Tensor) -> tuple[list[Any], list[dict[str, Any]] | None]:
+        predictions = [[self.classes[n] for n in np.flatnonzero(row)] for row in (logits > 0).numpy()]
+        return predictions, [{"scores": each} for each in self.probabilities(logits)]

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from transformers.models.auto import modeling_auto
@@ -14,9 +13,10 @@ from abreast.errors import UsageError
 from abreast.options import Settings
 from abreast.tasks.text import rows
 from abreast.tasks.text.label_values import list_in
+from abreast.tasks.text.labels import has_head
 from abreast.tasks.text.preferences import pair_columns
-from abreast.tasks.text.row_sample import RowSample, texts_in
-from abreast.tasks.text.tagged_words import TAG_COLUMN, WORD_COLUMNS, WRITE_AS_WORDS, items_in
+from abreast.tasks.text.rows import RowSample, texts_in
+from abreast.tasks.token_classification import TAG_COLUMN, WORD_COLUMNS, WRITE_AS_WORDS, items_in
 
 _OWN_TASK = "write a task of your own (docs/own-task.md)"
 _ONE_COLUMN = "To train on one column all the same, name it with --text_column."
@@ -58,8 +58,8 @@ def task_of_data(settings: Settings, config: Any, table: Table, task: str) -> st
     """Return the task that the columns plainly ask for, if it is another than `task`, the model's own."""
     if settings.task:
         return None
-    data = _Data(RowSample(table), settings, task, getattr(config.get_text_config(), "vocab_size", 0))
-    if _asks_for_tags(data, config):
+    data = _Data(table, settings, config, task)
+    if _asks_for_tags(data):
         return "token-classification"
     if settings.text_column:
         return None
@@ -72,44 +72,40 @@ def task_of_data(settings: Settings, config: Any, table: Table, task: str) -> st
 
 def refuse_missing_task(settings: Settings, config: Any, table: Table, task: str) -> None:
     """Refuse the table if it has the shape of a missing task. `task` is the model's own, or the one given."""
-    sample = RowSample(table)
-    data = _Data(sample, settings, task, getattr(config.get_text_config(), "vocab_size", 0))
-    has_whole_texts = "text" in sample.names and task.endswith("-lm")
+    data = _Data(table, settings, config, task)
+    has_whole_texts = "text" in data.names and task.endswith("-lm")
     if settings.text_column or (settings.task and has_whole_texts) or task in ("dpo", "reward", "embedding"):
         return
     for find_columns, what, fix in _MISSING_TASKS:
         if task == "token-classification" and find_columns is not _tags_without_words:
             continue
         if names := find_columns(data):
-            columns = quote_list([sample.spelling[name] for name in dict.fromkeys(names)])
+            columns = quote_list([data.spelling[name] for name in dict.fromkeys(names)])
             raise UsageError(f"{table.name} has {columns}: that is data for {what}. {fix}")
 
 
-@dataclass
-class _Data:
-    sample: RowSample
-    settings: Settings
-    task: str
-    vocabulary_size: int
+class _Data(RowSample):
+    """A table's first rows, with the run that is to read them."""
 
-    @property
-    def generates(self) -> bool:
-        return self.task in ("seq2seq", "causal-lm")
+    def __init__(self, table: Table, settings: Settings, config: Any, task: str) -> None:
+        super().__init__(table)
+        self.settings, self.config, self.task = settings, config, task
+        self.generates = task in ("seq2seq", "causal-lm")
 
     @property
     def has_answers(self) -> bool:
         """Whether there is something to train on beside the other task's columns, as many data sets have."""
         if self.settings.target_column:
             return True
-        chat = self.sample.first_of(*rows.CHAT_COLUMNS)
+        chat = self.first_of(*rows.CHAT_COLUMNS)
         return self.generates and bool(
-            self.sample.first_of(*rows.TARGET_COLUMNS) or (chat and self.sample.mostly(chat, _is_answered))
+            self.first_of(*rows.TARGET_COLUMNS) or (chat and self.mostly(chat, _is_answered))
         )
 
     def texts_named(self, pattern: str) -> list[str]:
         """Return the columns whose name matches, and which hold texts rather than numbers."""
-        names = [name for name in self.sample.names if re.fullmatch(pattern, name)]
-        return [name for name in names if "input_ids" in name or self.sample.mostly(name, _has_letters)]
+        names = [name for name in self.names if re.fullmatch(pattern, name)]
+        return [name for name in names if "input_ids" in name or self.mostly(name, _has_letters)]
 
 
 def _media(data: _Data) -> list[str]:
@@ -122,31 +118,27 @@ def _media(data: _Data) -> list[str]:
             return bool(value.keys() & {"bytes", "array", "path"})
         return not isinstance(value, int | float)
 
-    sample = data.sample
-    return [name for name in sample.names if _MEDIA_COLUMN.fullmatch(name) and sample.mostly(name, is_media)]
+    return [name for name in data.names if _MEDIA_COLUMN.fullmatch(name) and data.mostly(name, is_media)]
 
 
 def _multiple_choice(data: _Data) -> list[str]:
-    sample = data.sample
     names = data.texts_named(r"choices|options|endings|answer_choices|candidates|mc[12]_targets")
     if not names:
-        names = [name for name in sample.names if _CHOICE_COLUMN.fullmatch(name)]
+        names = [name for name in data.names if _CHOICE_COLUMN.fullmatch(name)]
         # Two answers are a preference, and the columns a and b may be anything.
         if len(names) < (3 if all(len(name) == 1 or name.startswith("answer") for name in names) else 2):
             return []
-    if not sample.first_of(
-        *rows.TARGET_COLUMNS, *rows.LABEL_COLUMNS, *data.texts_named("answer.*|correct.*")
-    ):
-        return names if sample.first_of("question") else []
-    inputs = [name for name in (*rows.TEXT_COLUMNS, *rows.CHAT_COLUMNS) if name in sample.names]
-    label = sample.first_of(*rows.LABEL_COLUMNS)
-    choices = sample.values(names[0])
+    if not data.first_of(*rows.TARGET_COLUMNS, *rows.LABEL_COLUMNS, *data.texts_named("answer.*|correct.*")):
+        return names if data.first_of("question") else []
+    inputs = [name for name in (*rows.TEXT_COLUMNS, *rows.CHAT_COLUMNS) if name in data.names]
+    label = data.first_of(*rows.LABEL_COLUMNS)
+    choices = data.values(names[0])
     lists_the_classes = (
         label is not None
         and all(each == choices[0] for each in choices)
-        and sample.mostly(label, lambda value: value in list(texts_in(choices[0])))
+        and data.mostly(label, lambda value: value in list(texts_in(choices[0])))
     )
-    return [] if lists_the_classes or sample.is_repeated_in(names[0], inputs) else names
+    return [] if lists_the_classes or data.is_repeated_in(names[0], inputs) else names
 
 
 def _preferences(data: _Data) -> list[str]:
@@ -158,17 +150,16 @@ def _preferences(data: _Data) -> list[str]:
 
 
 def _unpaired_preferences(data: _Data) -> list[str]:
-    sample = data.sample
-    label = sample.first_of("label", "kto_tag", "desirable", "thumbs_up")
+    label = data.first_of("label", "kto_tag", "desirable", "thumbs_up")
     if label is None or data.settings.target_column or data.task == "classification":
         return []
-    verdicts = {str(value).strip().lower() for value in sample.values(label)}
+    verdicts = {str(value).strip().lower() for value in data.values(label)}
     if data.generates:
-        answer = sample.first_of(*_PROMPTS) and sample.first_of("completion", "response", "output", "answer")
-        answer = answer or sample.first_of(*rows.CHAT_COLUMNS)
+        answer = data.first_of(*_PROMPTS) and data.first_of("completion", "response", "output", "answer")
+        answer = answer or data.first_of(*rows.CHAT_COLUMNS)
         return [answer, label] if answer and verdicts <= _BINARY else []
     # For an encoder, other pairs with a label are plain classification.
-    is_usual_form = {"prompt", "completion"} <= set(sample.names) and verdicts <= {"true", "false"}
+    is_usual_form = {"prompt", "completion"} <= set(data.names) and verdicts <= {"true", "false"}
     return ["completion", label] if is_usual_form else []
 
 
@@ -179,114 +170,110 @@ def _anchors_and_positives(data: _Data) -> list[str]:
 
 
 def _spans(data: _Data) -> list[str]:
-    sample = data.sample
     if data.has_answers:
         return []
-    if start := sample.first_of("answer_start", "start_position", "start_positions"):
+    if start := data.first_of("answer_start", "start_position", "start_positions"):
         return [start]
     for name in data.texts_named("answers?|paragraphs"):
-        if sample.mostly(name, lambda value: "answer_start" in str(value)):
+        if data.mostly(name, lambda value: "answer_start" in str(value)):
             return [name]
-    passage, answer = sample.first_of(*rows.CONTEXT_COLUMNS), sample.first_of("answer", "answers")
-    is_unlabelled = not data.generates and not sample.first_of(*rows.LABEL_COLUMNS)
-    if is_unlabelled and passage and answer and "question" in sample.names:
+    passage, answer = data.first_of(*rows.CONTEXT_COLUMNS), data.first_of("answer", "answers")
+    is_unlabelled = not data.generates and not data.first_of(*rows.LABEL_COLUMNS)
+    if is_unlabelled and passage and answer and "question" in data.names:
         return [passage, "question", answer]
     return []
 
 
-def _asks_for_tags(data: _Data, config: Any) -> bool:
-    sample = data.sample
+def _asks_for_tags(data: _Data) -> bool:
     if data.settings.text_column:
         if data.generates or not (names := _tags(data)):
             return False
         # Naming a text asks for a language model, unless it is a list or has a label column beside it.
         is_label = bool(data.settings.target_column) or names[-1] in rows.LABEL_COLUMNS
-        return is_label or sample.mostly(names[0], list_in)
-    if "input_ids" in sample.names:
+        return is_label or data.mostly(names[0], list_in)
+    if "input_ids" in data.names:
         # A causal model's labels may be its next tokens, which are small numbers in a small vocabulary.
         return not data.generates and bool(_tags(data))
-    is_tagger = any(name.endswith("ForTokenClassification") for name in config.architectures or ())
-    has_only_words = sample.first_of(*WORD_COLUMNS) and not sample.first_of(*rows.TEXT_COLUMNS)
-    return bool(_tags(data) or (is_tagger and has_only_words))
+    has_only_words = data.first_of(*WORD_COLUMNS) and not data.first_of(*rows.TEXT_COLUMNS)
+    return bool(_tags(data) or (has_head(data.config, "ForTokenClassification") and has_only_words))
 
 
 def _tag_candidates(data: _Data) -> list[str]:
-    sample, target = data.sample, normalize_name(data.settings.target_column or "")
+    target = normalize_name(data.settings.target_column or "")
     if data.generates and data.has_answers:
         return []
-    label = target or sample.first_of(*rows.LABEL_COLUMNS)
+    label = target or data.first_of(*rows.LABEL_COLUMNS)
     # Beside a whole text and its class, tags are only a further annotation.
-    classifies = label in sample.names and (target or sample.first_of(*rows.TEXT_COLUMNS))
-    return [label] if label and classifies else sample.names
+    classifies = label in data.names and (target or data.first_of(*rows.TEXT_COLUMNS))
+    return [label] if label and classifies else data.names
 
 
 def _tags(data: _Data) -> list[str]:
     """Find words or ids with one tag each."""
-    sample, settings = data.sample, data.settings
-    if "input_ids" in sample.names:
+    settings = data.settings
+    if "input_ids" in data.names:
         return _tags_of_ids(data)
-    words = normalize_name(settings.text_column or "") or sample.first_of(*WORD_COLUMNS)
-    text = words or sample.first_of(*rows.TEXT_COLUMNS)
+    words = normalize_name(settings.text_column or "") or data.first_of(*WORD_COLUMNS)
+    text = words or data.first_of(*rows.TEXT_COLUMNS)
     for name in _tag_candidates(data):
         if not (text and name != text and (settings.target_column or TAG_COLUMN.fullmatch(name))):
             continue
-        if words and (name == "ner_tags" or _are_aligned(sample, words, name)):
+        if words and (name == "ner_tags" or _are_aligned(data, words, name)):
             return [words, name]
-        if _holds_entity_tags(sample, name) and (words or _are_aligned(sample, text, name)):
+        if _holds_entity_tags(data, name) and (words or _are_aligned(data, text, name)):
             return [text, name]
     return []
 
 
 def _tags_without_words(data: _Data) -> list[str]:
     """Find tags in a form that is not read: the lines of a CoNLL file, or spans of characters."""
-    sample = data.sample
-    if "input_ids" in sample.names or (data.generates and data.has_answers) or _tags(data):
+    if "input_ids" in data.names or (data.generates and data.has_answers) or _tags(data):
         return []
-    if data.task == "token-classification" and sample.first_of(*WORD_COLUMNS):
+    if data.task == "token-classification" and data.first_of(*WORD_COLUMNS):
         return []
-    if names := [name for name in _tag_candidates(data) if _holds_entity_tags(sample, name)]:
+    if names := [name for name in _tag_candidates(data) if _holds_entity_tags(data, name)]:
         return names[:1]
-    label = normalize_name(data.settings.target_column or "") or sample.first_of(*rows.LABEL_COLUMNS)
-    spans = [name for name in data.texts_named("entities|spans|labels?") if sample.mostly(name, _is_spans)]
+    label = normalize_name(data.settings.target_column or "") or data.first_of(*rows.LABEL_COLUMNS)
+    spans = [name for name in data.texts_named("entities|spans|labels?") if data.mostly(name, _is_spans)]
     return spans if label is None or label in spans else []
 
 
 def _tags_of_ids(data: _Data) -> list[str]:
     """A language model's labels repeat its input, or stand at mask tokens. Tags are small numbers."""
-    sample = data.sample
     if data.settings.task or data.task == "seq2seq":
         return []
-    if "labels" not in sample.names:
-        names = [name for name in sample.names if TAG_COLUMN.fullmatch(name)]
-        return [name for name in names if _are_aligned(sample, "input_ids", name)]
+    if "labels" not in data.names:
+        names = [name for name in data.names if TAG_COLUMN.fullmatch(name)]
+        return [name for name in names if _are_aligned(data, "input_ids", name)]
     pairs, unaligned = [], 0
-    for row in sample.rows:
+    for row in data.rows:
         ids, labels = rows.unpacked(row.get("input_ids")), rows.unpacked(row.get("labels"))
         if isinstance(ids, list) and isinstance(labels, list) and len(ids) == len(labels):
             pairs += [pair for pair in zip(ids, labels, strict=True) if pair[1] != rows.IGNORED]
         else:
             unaligned += 1  # a few are slips, which the task refuses by their place
     if (
-        10 * unaligned > len(sample.rows) + 10
+        10 * unaligned > len(data.rows) + 10
         or not pairs
         or not all(type(number) is int for pair in pairs for number in pair)
     ):
         return []
     repeats = sum(token == label for token, label in pairs)
     masks = max(Counter(token for token, _ in pairs).values())
-    are_small = max(label for _, label in pairs) < min(_MOST_TAGS, data.vocabulary_size // 2)
+    vocabulary_size = getattr(data.config.get_text_config(), "vocab_size", 0)
+    are_small = max(label for _, label in pairs) < min(_MOST_TAGS, vocabulary_size // 2)
     return ["input_ids", "labels"] if are_small and 2 * max(repeats, masks) < len(pairs) else []
 
 
-def _are_aligned(sample: RowSample, words: str, tags: str) -> bool:
-    lengths = [(len(items_in(row.get(words))), len(items_in(row.get(tags)))) for row in sample.rows]
+def _are_aligned(data: _Data, words: str, tags: str) -> bool:
+    lengths = [(len(items_in(row.get(words))), len(items_in(row.get(tags)))) for row in data.rows]
     return 2 * sum(first == second > 1 for first, second in lengths) > len(lengths)
 
 
-def _holds_entity_tags(sample: RowSample, name: str) -> bool:
+def _holds_entity_tags(data: _Data, name: str) -> bool:
     """Find tags such as B-PER: all items of a column, or the last word of each line of a CoNLL file."""
     tags = [
-        str(item) for value in sample.values(name) for item in items_in(value)[-1 if name == "text" else 0 :]
+        str(item) for value in data.values(name) for item in items_in(value)[-1 if name == "text" else 0 :]
     ]
     matching = [tag for tag in tags if _ENTITY_TAG.fullmatch(tag)]
     return bool({"O", "o"} & {*matching}) and len(set(matching)) > 1 and len(matching) > 0.9 * len(tags)

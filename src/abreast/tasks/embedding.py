@@ -1,8 +1,10 @@
 """Text embeddings: each anchor learns to lie nearer its positive than any other text of the step."""
 
 import functools
+import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from abreast.cluster.devices import to_device
 from abreast.data import Row, Table
 from abreast.data.table import normalize_name
 from abreast.errors import UsageError
-from abreast.fast_paths.batch_layout import Batch
+from abreast.fast_paths.batch_layout import Batch, joined, sequences_of
 from abreast.fast_paths.padded_batches import PaddedBatches, StandardLoss
 from abreast.fast_paths.sequence_bounds import SequenceBounds
 from abreast.fast_paths.unpadded import Unpadded
@@ -23,15 +25,20 @@ from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.base import Evaluation, Evaluator
 from abreast.tasks.examples import Example, Examples
 from abreast.tasks.text import rows
-from abreast.tasks.text.own_positives import ALSO_OWN, OwnPositives, is_related, key_of, pair_label_column
-from abreast.tasks.text.packing import joined
-from abreast.tasks.text.rows import EncodingLog, Fields
+from abreast.tasks.text.rows import EncodingLog, Fields, RowSample
 from abreast.tasks.text_task import TextTask
 
 _ANCHORS = ("anchor", "query", "question")
 _POSITIVES = ("positive", "pos", "positives", "answer", "passage", "document")
 _NEGATIVES = re.compile(r"neg|(hard_)?negatives?(_?\d+)?")
 _ANCHORS_AT_ONCE = 1024
+_LABEL = re.compile(
+    r"(.*_)?(labels?|score|relevance|relatedness|similarity|rating|grade|judge?ment)|scores|sim|rel|target|y"
+    r"|(is_)?(relevant|duplicate|match|similar|related|paraphrase|correct|selected)|is_positive"
+)
+_YES, _NO = ("1", "1.0", "true", "yes"), ("0", "0.0", "-1", "-1.0", "false", "no")
+_ALSO_OWN = "also_own"
+"""The field with the keys of an anchor's own texts that are no sequence of its example."""
 
 
 class Embedding(TextTask):
@@ -70,10 +77,10 @@ class Embedding(TextTask):
         if positive is None and log.split != "test":
             positive = rows.required_column(table, self.settings, "text_pair_column", _POSITIVES)
         negatives = [name for name in table.columns if _NEGATIVES.fullmatch(normalize_name(name))]
-        label = positive and pair_label_column(table, [anchor, positive, *negatives])
+        label = positive and _pair_label_column(table, [anchor, positive, *negatives])
         for row in table:
             text, positives = rows.text_of(row, anchor), _texts(row, positive)
-            related = is_related(row, label) if label else True
+            related = _is_related(row, label) if label else True
             if log.skips(row, anchor=text, positive=positives[0] if positives else None, label=related):
                 continue
             if not related and log.split != "test":
@@ -94,8 +101,8 @@ class Embedding(TextTask):
         query, document = self.embedder.prompts
         texts = [query + anchor, *(document + each for each in candidates)]
         own = self._encoded(row, EncodingLog(log.split, {}), [document + each for each in also_own])
-        keys = [number for each in own for number in key_of(each["input_ids"])]
-        return joined(self._encoded(row, log, texts)) | {ALSO_OWN: keys}
+        keys = [number for each in own for number in _key_of(each["input_ids"])]
+        return joined(self._encoded(row, log, texts)) | {_ALSO_OWN: keys}
 
     def _encoded(self, row: Row, log: EncodingLog, texts: list[str]) -> list[Fields]:
         texts = [self._cased(text) for text in texts]
@@ -140,10 +147,8 @@ class Embedding(TextTask):
 
     def represent(self, model: Any, batch: Batch) -> Sequence[torch.Tensor]:
         """Return each example's unit vectors: its anchor's, its positive's and its negatives'."""
-        states, bounds = (
-            self.logits(model, batch).flatten(0, 1)[batch.positions].float(),
-            batch.extras["bounds"],
-        )
+        states = self.logits(model, batch).flatten(0, 1)[batch.positions].float()
+        bounds = batch.extras["bounds"]
         if self.embedder.pooling == "mean":
             pooled = sequence_means(states, bounds)
         else:
@@ -165,7 +170,7 @@ class Embedding(TextTask):
         vectors, counts = torch.cat(representations).requires_grad_(), [len(each) for each in representations]
         is_anchor = np.zeros(len(vectors), bool)
         is_anchor[np.cumsum([0, *counts[:-1]])] = True
-        own = OwnPositives(examples)  # from the ids on the host, so that it waits for no device
+        own = _OwnPositives(examples)  # from the ids on the host, so that it waits for no device
         places = (np.flatnonzero(is_anchor), np.flatnonzero(~is_anchor), own.positives)
         anchors, others, positives = to_device([torch.as_tensor(each) for each in places], vectors.device)
         losses = []
@@ -204,7 +209,7 @@ def _groups(count: int, size: int) -> list[slice]:
 
 def _ranks_of_positives(examples: Sequence[Example], vectors: list[torch.Tensor]) -> torch.Tensor:
     """Rank each anchor's positive among the distinct texts of the split that are not the anchor's own."""
-    own = OwnPositives(examples)
+    own = _OwnPositives(examples)
     _, firsts = np.unique(own.candidates, return_index=True)
     documents = torch.cat([each[1:] for each in vectors])[firsts]
     anchors, ranks = torch.stack([each[0] for each in vectors]), []
@@ -224,3 +229,82 @@ def _texts(row: Row, column: str | None) -> list[str]:
     else:
         texts = [rows.text_of(row, column)]
     return [text for text in texts if text.strip()]
+
+
+def _pair_label_column(table: Table, texts: Collection[str | None]) -> str | None:
+    """Return the column that labels the pairs. Refuse one of yes and no whose name does not tell."""
+    sample = RowSample(table)
+    others = {name: column for name, column in sample.spelling.items() if column not in texts}
+    labels = [column for name, column in others.items() if _LABEL.fullmatch(name) and name in sample.names]
+    if len(labels) > 1:
+        raise UsageError(
+            f"{table.name} labels its pairs twice, in {labels[0]!r} and {labels[1]!r}. Remove one of the two."
+        )
+    for name, column in others.items() if not labels else ():
+        values = [str(value).strip().lower() for value in sample.values(name)]
+        if len(values) > 2 and len(set(values)) > 1 and set(values) <= {*_YES, *_NO}:
+            raise UsageError(
+                f"{table.name}: {column!r} holds yes and no, and every pair would be drawn together whatever "
+                "it says. If it marks the pairs that belong together, name it label. Otherwise remove it."
+            )
+    return labels[0] if labels else None
+
+
+def _is_related(row: Row, column: str) -> bool | None:
+    """Return what the row's label says, or None if it has none."""
+    value = row.values.get(column)
+    text = "" if value is None else str(value).strip().lower()
+    if text in ("", "nan"):
+        return None
+    if text not in (*_YES, *_NO):
+        raise UsageError(
+            f"{row.where}: {column!r} is {value!r:.60}, and embedding knows only pairs that belong together "
+            "(1) and pairs that do not (0). Turn the label into 1 and 0, or keep the related pairs and "
+            "remove the column. To predict it from both texts, give --task classification."
+        )
+    return text in _YES
+
+
+def _key_of(ids: Any) -> list[int]:
+    """Return a hash of a text's token ids, as two numbers that the token cache can hold."""
+    digest = hashlib.blake2b(np.asarray(ids, np.int32).tobytes(), digest_size=8).digest()
+    return (np.frombuffer(digest, np.uint32) >> 1).tolist()
+
+
+class _OwnPositives:
+    """Numbers the distinct candidates of some examples, which are their positives and negatives.
+
+    An anchor's own are itself and its positives, in whichever of the examples it occurs.
+    """
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        numbers: dict[tuple[int, ...], int] = {}
+        own: dict[tuple[int, ...], set[tuple[int, ...]]] = defaultdict(set)
+        candidates: list[int] = []
+        self._anchors, self.positives = [], []
+        """The place of each example's positive among the candidates."""
+        for example in examples:
+            anchor, *others = (tuple(_key_of(each["input_ids"])) for each in sequences_of(example))
+            further = np.reshape(example.get(_ALSO_OWN, ()), (-1, 2)).tolist()
+            own[anchor].update(others[:1], map(tuple, further))
+            self._anchors.append(anchor)
+            self.positives.append(len(candidates))
+            candidates += [numbers.setdefault(key, len(numbers)) for key in others]
+        self.candidates = np.array(candidates)
+        """For each candidate, in order, the number of its text."""
+        self._texts = len(numbers)
+        self._own = {anchor: [numbers[key] for key in keys if key in numbers] for anchor, keys in own.items()}
+
+    def among_texts(self, some: slice) -> np.ndarray:
+        """Return, for some of the anchors, which of the distinct texts are their own."""
+        anchors = self._anchors[some]
+        is_own = np.zeros((len(anchors), self._texts), bool)
+        for row, anchor in zip(is_own, anchors, strict=True):
+            row[self._own[anchor]] = True
+        return is_own
+
+    def false_negatives(self, some: slice) -> np.ndarray:
+        """Return, for some of the anchors, which candidates are their own, beside the one to be found."""
+        is_own = self.among_texts(some).take(self.candidates, axis=1)
+        is_own[np.arange(len(is_own)), self.positives[some]] = False
+        return is_own

@@ -14,11 +14,10 @@ from abreast.fast_paths.padded_batches import PaddedBatches, StandardLoss
 from abreast.fast_paths.skip_unread_tokens import SkipUnreadTokens
 from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.examples import Example
-from abreast.tasks.text.plain_text import plain_text_ids
+from abreast.tasks.text.completions import plain_text_ids
 from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields, named_column
 from abreast.tasks.text.token_ids import holds_ids, id_rows
-from abreast.tasks.text_objective import COMMON_FAST_PATHS, TokenObjective
-from abreast.tasks.text_task import TokenTask
+from abreast.tasks.text_task import COMMON_FAST_PATHS, TokenObjective, TokenTask
 
 
 class MaskedLMObjective(TokenObjective):

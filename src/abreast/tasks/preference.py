@@ -17,7 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from abreast.data import Row, Table
 from abreast.errors import UsageError
 from abreast.fast_paths.base import Setup
-from abreast.fast_paths.batch_layout import Batch, sequences_of
+from abreast.fast_paths.batch_layout import Batch, joined, sequences_of
 from abreast.fast_paths.chunked_loss import ChunkedLoss, target_states
 from abreast.fast_paths.context_parallel import ContextParallel
 from abreast.fast_paths.cuda_graphs import CudaGraphs
@@ -29,10 +29,9 @@ from abreast.tasks.classification import Classification, ClassificationObjective
 from abreast.tasks.examples import Example, Examples
 from abreast.tasks.text import rows
 from abreast.tasks.text.labels import Labels
-from abreast.tasks.text.packing import joined
 from abreast.tasks.text.preferences import PreferenceReader, TextPair, truncated
 from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields
-from abreast.tasks.text_objective import count_targets
+from abreast.tasks.text_task import count_targets
 
 
 class DPOObjective(CausalLMObjective):

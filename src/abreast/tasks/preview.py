@@ -9,10 +9,9 @@ import numpy as np
 from abreast.data import TokenStore
 from abreast.fast_paths.batch_layout import sequences_of
 from abreast.tasks.base import Task
-from abreast.tasks.classification import Classification
+from abreast.tasks.classification import Classification, MultiLabelClassification
 from abreast.tasks.examples import Example, Examples
 from abreast.tasks.masked_lm import MaskedLM
-from abreast.tasks.multi_label_classification import MultiLabelClassification
 from abreast.tasks.seq2seq import Seq2Seq
 from abreast.tasks.text.rows import IGNORED
 from abreast.tasks.text_task import TextTask

@@ -14,10 +14,10 @@ from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.examples import Example
 from abreast.tasks.generation import GeneratingTask
 from abreast.tasks.text import rows
-from abreast.tasks.text.long_texts import shortened
 from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields
 from abreast.tasks.text.token_ids import allowed_length, holds_ids, id_list, id_rows
-from abreast.tasks.text_objective import COMMON_FAST_PATHS, TokenObjective, count_targets
+from abreast.tasks.text.vocabulary import shortened
+from abreast.tasks.text_task import COMMON_FAST_PATHS, TokenObjective, count_targets
 
 
 class Seq2SeqObjective(TokenObjective):

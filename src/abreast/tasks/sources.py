@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -12,16 +13,19 @@ from abreast.data.places import describe_places
 from abreast.data.table import normalize_name, quote_list
 from abreast.errors import UsageError
 from abreast.tasks.base import Task
-from abreast.tasks.classification import Classification
-from abreast.tasks.multi_label_classification import MultiLabelClassification
+from abreast.tasks.classification import Classification, MultiLabelClassification
 from abreast.tasks.text import rows
 from abreast.tasks.text.label_columns import IndicatorTable, label_column, text_columns, with_label_lists
 from abreast.tasks.text.label_values import TableView
-from abreast.tasks.text.row_checks import RowCheck, TrackedTable
-from abreast.tasks.text.row_sample import RowSample
-from abreast.tasks.text.rows import EncodingLog, Fields
+from abreast.tasks.text.rows import EncodingLog, Fields, RowSample
 from abreast.tasks.text.token_ids import TARGET_MASKS, holds_ids
-from abreast.tasks.unread_columns import check_classifier_columns, check_language_model_columns, is_metadata
+from abreast.tasks.unread_columns import (
+    RowCheck,
+    TrackedTable,
+    check_classifier_columns,
+    check_language_model_columns,
+    is_metadata,
+)
 from abreast.tasks.user_task import is_built_in
 
 _LEAST_LIKENESS = 0.8
@@ -51,11 +55,9 @@ def encode_sources(task: Task, table: Table, log: EncodingLog) -> Iterator[Field
             check_language_model_columns(
                 task.settings, probe.table, task.name, probe.read, has_prompts=has_prompts
             )
-    return (
-        task.encode_table(_tracked(task, table, log), log)
-        if len(shapes) == 1
-        else _in_turn(task, probes, log)
-    )
+    if len(shapes) > 1:
+        return _in_turn(task, probes, log)
+    return task.encode_table(_tracked(task, table, log), log)
 
 
 def encode_part(task: Task, table: Table, log: EncodingLog) -> Iterator[Fields]:
@@ -79,14 +81,11 @@ def encode_mixture(task: Task, joined: Table, sources: Sequence[Table], log: Enc
     firsts = [set(next(encoded(source, EncodingLog("train", {})), ())) for source in sources]
     if not all(firsts):
         raise UsageError(f"{sources[firsts.index(set())].name} is empty: it has no usable rows.")
-    if len(has_labels := {"labels" in first: each for first, each in zip(firsts, sources, strict=True)}) > 1:
-        raise unlike_headers_error(has_labels[True], has_labels[False])
-    fields = set.union(*firsts) - (_FIELDS_WITH_FALLBACK - set.intersection(*firsts))
-    counts = [0] * len(sources)
+    fields, counts = _stored_fields(list(zip(sources, firsts, strict=True))), [0] * len(sources)
     for number, source in enumerate(sources):
         for example in encoded(source, log):
             counts[number] += 1
-            yield {name: example.get(name, []) for name in sorted(fields)}
+            yield {name: example.get(name, []) for name in fields}
     log.metadata["sources"] = counts
 
 
@@ -129,25 +128,28 @@ class _Probe:
 
 
 def _in_turn(task: Task, probes: list[_Probe], log: EncodingLog) -> Iterator[Fields]:
-    """Encode one shape after the other. The store needs the same fields in every example."""
-    usable = [probe for probe in probes if probe.fields]
-    fields = {name for probe in usable for name in probe.fields}
-    for probe in usable:
-        lacking = fields - probe.fields
-        if "labels" in lacking:
-            raise unlike_headers_error(
-                next(each.table for each in usable if "labels" in each.fields), probe.table
-            )
-        fields -= lacking & _FIELDS_WITH_FALLBACK
+    """Encode one shape after the other."""
+    fields = _stored_fields([(probe.table, probe.fields) for probe in probes if probe.fields])
     for probe in probes:
         _merge_metadata(log.metadata, probe.metadata)
     for probe in probes:
         own_log = dataclasses.replace(log, metadata={})
         try:
             for example in task.encode_table(_tracked(task, probe.table, log), own_log):
-                yield {name: example.get(name, []) for name in sorted(fields)}
+                yield {name: example.get(name, []) for name in fields}
         finally:
             _merge_metadata(log.metadata, own_log.metadata)
+
+
+def _stored_fields(sources: list[tuple[Table, set[str]]]) -> list[str]:
+    """Return the fields for all examples of these tables, since the store needs the same ones in each."""
+    labelled = [table for table, fields in sources if "labels" in fields]
+    if labelled and (others := [table for table, fields in sources if "labels" not in fields]):
+        raise unlike_headers_error(labelled[0], others[0])
+    counts = Counter(name for _, fields in sources for name in fields)
+    return sorted(
+        name for name, n in counts.items() if n == len(sources) or name not in _FIELDS_WITH_FALLBACK
+    )
 
 
 def _merge_metadata(merged: dict[str, Any], metadata: dict[str, Any]) -> None:

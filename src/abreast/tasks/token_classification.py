@@ -1,6 +1,7 @@
 """One tag for each word, as in named-entity recognition."""
 
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -12,22 +13,32 @@ from torch.nn.functional import cross_entropy
 
 from abreast.data import Row, Table
 from abreast.data.concat_table import unlike_headers_error
-from abreast.data.table import pluralize, quote_list
+from abreast.data.printed import why_unreadable
+from abreast.data.table import normalize_name, pluralize, quote_list
 from abreast.errors import UsageError
 from abreast.fast_paths.batch_layout import Batch
+from abreast.options import Settings
 from abreast.tasks.base import Evaluation, Evaluator, predicted_in_parts
 from abreast.tasks.examples import Example, Examples
 from abreast.tasks.text import rows
-from abreast.tasks.text.label_values import DistinctLabels
-from abreast.tasks.text.labels import LabelReader, Labels
+from abreast.tasks.text.label_values import DistinctLabels, is_blank, list_in, single_values
+from abreast.tasks.text.labels import LabelReader, Labels, has_head
 from abreast.tasks.text.metrics import TagTally, span_scheme, tags_outside_scheme
 from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields
-from abreast.tasks.text.tagged_words import items_of, tag_column, word_column, words_of
 from abreast.tasks.text.token_ids import holds_ids, id_rows
 from abreast.tasks.text_task import TokenTask
 
 NO_TOKEN = -1
 """Stands in `word_starts` for a word that was cut off, or that the tokenizer drops."""
+WORD_COLUMNS = ("tokens", "words")
+_TAG_COLUMNS = ("ner_tags", "tags", "labels")
+TAG_COLUMN = re.compile(r"(.*_)?(tags?|labels?)|ner|pos|upos|xpos|slots")
+_MEANT_AS_LIST = re.compile(r"""\[(['"]\S|[-\d\s]+\s\.\.\.\s[-\d\s]+\]$|([^\s,]+,\s*)+[^\s,]+\]$)""")
+"""Split at its spaces, such a text would give words and tags with brackets, quotes and commas."""
+WRITE_AS_WORDS = (
+    'Write each sentence as a row with one tag for each word: {"tokens": ["Ann", "left"], '
+    '"ner_tags": ["B-PER", "O"]}.'
+)
 
 
 class TokenClassification(TokenTask):
@@ -59,7 +70,7 @@ class TokenClassification(TokenTask):
 
     def encode_table(self, table: Table, log: EncodingLog) -> Iterator[Fields]:
         ready_made = holds_ids(table, self.settings)
-        words = rows.named_column(table, "input_ids") if ready_made else word_column(table, self.settings)
+        words = rows.named_column(table, "input_ids") if ready_made else _word_column(table, self.settings)
         assert words is not None
         column = tag_column(table, self.settings, required=log.split != "test")
         _require_in_each_file(table, [words, column] if column and log.split != "test" else [words])
@@ -76,7 +87,7 @@ class TokenClassification(TokenTask):
 
     def _find_tags(self, table: Table, column: str) -> Labels:
         config = self.config
-        if any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+        if has_head(config, "ForSequenceClassification"):
             # Its classes are those of whole texts, and say nothing of what a tag's number means.
             config = SimpleNamespace(id2label={0: "LABEL_0", 1: "LABEL_1"}, num_labels=2, architectures=None)
         distinct = DistinctLabels(table, column, functools.partial(items_of, column=column))
@@ -109,7 +120,7 @@ class TokenClassification(TokenTask):
     def _encode_words(self, table: Table, reader: "_TagReader", log: EncodingLog) -> Iterator[Fields]:
         def tagged() -> Iterator[tuple[Row, list[str], list[int]]]:
             for row in table:
-                words = words_of(row, reader.words)
+                words = _words_of(row, reader.words)
                 tags = reader.read(row, len(words))
                 if tags is not None:
                     yield row, words, tags
@@ -229,3 +240,44 @@ def _require_in_each_file(table: Table, columns: list[str]) -> None:
     if not all(complete):
         lacking = table.files()[complete.index(False)]
         raise unlike_headers_error(next(file for file in table.files() if file is not lacking), lacking)
+
+
+def _word_column(table: Table, settings: Settings) -> str:
+    return rows.required_column(table, settings, "text_column", [*WORD_COLUMNS, *rows.TEXT_COLUMNS])
+
+
+def tag_column(table: Table, settings: Settings, *, required: bool) -> str | None:
+    """Return the column that was named, else a usual one, else the only one with a name like `pos_tags`."""
+    if settings.target_column and not required:
+        return rows.named_column(table, settings.target_column)
+    if column := rows.optional_column(table, settings, "target_column", _TAG_COLUMNS):
+        return column
+    others = [column for column in table.columns if TAG_COLUMN.fullmatch(normalize_name(column))]
+    if len(others) == 1:
+        return others[0]
+    if others and required:
+        raise UsageError(f"{table.name} has the tags {quote_list(others)}. Choose one with --target_column.")
+    return rows.required_column(table, settings, "target_column", _TAG_COLUMNS) if required else None
+
+
+def items_in(value: Any) -> list[Any]:
+    """Return a cell's words or tags: those of a list, or of a text with spaces between them."""
+    if (items := list_in(value)) is not None:
+        return items
+    if is_blank(value):
+        return []
+    return value.split() if isinstance(value, str) else [value]
+
+
+def items_of(row: Row, column: str | None) -> list[Any]:
+    if column is None:
+        return []
+    value = row.values.get(column)
+    items = list_in(value)
+    if items is None and isinstance(value, str) and _MEANT_AS_LIST.match(value.strip()):
+        raise UsageError(f"{row.where}: {column} must be a list.{why_unreadable(value)}")
+    return single_values(row, column, items_in(value) if items is None else items, WRITE_AS_WORDS)
+
+
+def _words_of(row: Row, column: str) -> list[str]:
+    return [rows.text_of(Row({column: word}, row.where), column).strip() for word in items_of(row, column)]

@@ -17,8 +17,7 @@ from abreast.tasks.text.chat.conversation import (
 )
 from abreast.tasks.text.chat.encoder import ChatEncoder
 from abreast.tasks.text.completions import Dialogue, encode_completions
-from abreast.tasks.text.row_sample import RowSample
-from abreast.tasks.text.rows import IGNORED, EncodingLog
+from abreast.tasks.text.rows import IGNORED, EncodingLog, RowSample
 from abreast.tasks.text.vocabulary import Vocabulary
 
 

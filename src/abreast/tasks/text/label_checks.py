@@ -1,12 +1,12 @@
-"""Decides whether labels are classes or scores, and refuses or points out those that may be misread."""
+"""Decides whether labels are classes, sets or scores, and refuses or points out those that may be misread."""
 
 import re
 from collections import defaultdict
+from collections.abc import Collection
 
 from abreast.data import Table
 from abreast.data.table import quote_list
 from abreast.errors import UsageError
-from abreast.tasks.text import multi_label
 from abreast.tasks.text.label_values import (
     NumberReader,
     Occurrences,
@@ -28,6 +28,13 @@ _SCORE_WORDS = {
 _CLASS_WORDS = {"class", "category", "intent", "topic", "id", "code", "type", "cluster"}
 _FEW_VALUES, _MANY_VALUES, _LARGEST_RATING, _ROWS_PER_CLASS = 5, 20, 10, 5
 _CHOOSE = "Give --regression true to predict a number, or --regression false for one class for each value."
+LIST_DELIMITERS = re.compile(r"[,;|\n\t\uff0c\uff1b\u3001]")
+_NAME_DELIMITERS = re.compile(r"\s*[/+&#]\s*|\s+")
+"""These also occur within the name of one class, such as `very good` or `Sci/Tech`."""
+_PRINTED_LIST = re.compile(r"\[.*\]|\{.*\}|\(['\"].*\)", re.DOTALL)
+_PRINTED_ITEMS = re.compile(r"""['"],?\s*['"]|^\[\s*[-\d.]+(,?\s+[-\d.]+|(,[-\d.]+){2,})+\s*\]$""")
+_GROUPED_DIGITS = re.compile(r"[-+]?[0-9]{1,3}(,[0-9]{2})*(,[0-9]{3})+")
+WRITE_AS_LISTS = 'For multi-label classification, write each row\'s labels as a JSON list: ["food", "price"].'
 
 
 def is_regression(seen: Seen, *, has_one_output: bool) -> bool:
@@ -41,7 +48,7 @@ def is_regression(seen: Seen, *, has_one_output: bool) -> bool:
         raise UsageError(
             f"{seen[commas[0]].where}: the label {commas[0]} may be a number with a decimal comma, or the "
             "name of a class. Give --regression true or --regression false. It may also list two classes. "
-            f"{multi_label.WRITE_AS_LISTS}"
+            f"{WRITE_AS_LISTS}"
         )
     has_fractions = any((to_number(label) or 0) % 1 for label in seen)
     if not (commas or has_fractions or has_one_output):
@@ -98,11 +105,8 @@ def check_classes(table: Table, column: str, seen: Seen, *, insisted: bool) -> N
     """Check labels that are to become one class each. With `insisted`, nothing is refused."""
     if not insisted:
         _refuse_label_sets(seen)
-        if label := multi_label.find_possible_label_set(seen):
-            table.note(
-                f"the label {label[:60]!r} is one class, though it may list several. "
-                f"{multi_label.WRITE_AS_LISTS}"
-            )
+        if label := _find_possible_label_set(seen):
+            table.note(f"the label {label[:60]!r} is one class, though it may list several. {WRITE_AS_LISTS}")
     _check_spellings(table, column, seen, insisted=insisted)
     for label, occurrences in seen.items():
         if may_mean_missing(label):
@@ -119,10 +123,10 @@ def check_classes(table: Table, column: str, seen: Seen, *, insisted: bool) -> N
 
 
 def _refuse_label_sets(seen: Seen) -> None:
-    if label := multi_label.find_label_set(seen):
+    if label := _find_label_set(seen):
         raise UsageError(
             f"{seen[label].where}: the label {label[:60]!r} may list several classes, or be the name of one. "
-            f"{multi_label.WRITE_AS_LISTS} To make each whole text a class, give --regression false."
+            f"{WRITE_AS_LISTS} To make each whole text a class, give --regression false."
         )
 
 
@@ -151,3 +155,78 @@ def _check_spellings(table: Table, column: str, seen: Seen, *, insisted: bool) -
 
 def _words(column: str) -> set[str]:
     return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", column)}
+
+
+def delimiters_in(labels: Collection[str]) -> list[str]:
+    return sorted({found for label in labels for found in LIST_DELIMITERS.findall(label)})
+
+
+def are_plainly_sets(labels: Collection[str]) -> bool:
+    """Whether texts such as `food,price` can only be sets: not names with a comma, and not numbers."""
+    if len(delimiters_in(labels)) != 1 or any(_PRINTED_LIST.fullmatch(label) for label in labels):
+        return False
+    joined = [parts for label in labels if len(parts := _split(label, LIST_DELIMITERS)) > 1]
+    if delimiters_in(labels) == [","] and not all(re.search(r"[^\W\d]", "".join(each)) for each in joined):
+        # One comma between digits may be a decimal one, and more may group thousands.
+        longer = [",".join(parts) for parts in joined if len(parts) > 2]
+        if any("." in label for label in labels) or all(map(_GROUPED_DIGITS.fullmatch, longer)):
+            return False
+    if 2 * len(_with_movable_parts(labels)) < len(joined):
+        return False
+    # "France" beside "Lyon, France" shows nothing. A part has to change places, or all have to stand alone.
+    firsts = {parts[0] for parts in joined}
+    return any(
+        firsts.intersection(parts[1:]) - {parts[0]} or all(part in labels for part in parts)
+        for parts in joined
+    )
+
+
+def _find_label_set(labels: Collection[str]) -> str | None:
+    """Return a label that joins several, such as `food,price`, if the labels are sets rather than names."""
+    lists = [label for label in labels if _PRINTED_LIST.fullmatch(label)]
+    lengths_differ = len({label.count(",") for label in lists}) > 1  # unlike those of intervals, as in [0,5]
+    for label in lists:
+        if _PRINTED_ITEMS.search(label) or (lengths_differ and "," in label):
+            return label
+
+    joined = [label for label in labels if len(_split(label, LIST_DELIMITERS)) > 1]
+    sets = _with_movable_parts(labels)
+    if sets and 2 * len(sets) >= len(joined):
+        return sets[0]
+
+    parts = {label: _split(label, _NAME_DELIMITERS) for label in labels}
+    joined = [label for label, each in parts.items() if len(each) > 1]
+    sets = [
+        label
+        for label in joined
+        if all(part in labels for part in parts[label])
+        or (_reversed_occurs(label, labels) and any(part in labels for part in parts[label]))
+    ]
+    return sets[0] if len(sets) > 1 and 2 * len(sets) >= len(joined) else None
+
+
+def _find_possible_label_set(labels: Collection[str]) -> str | None:
+    """Return a label that may join several, where the evidence is too weak for a refusal."""
+    for label in labels:
+        listed, words = _split(label, LIST_DELIMITERS), _split(label, _NAME_DELIMITERS)
+        if len(listed) > 1 and any(part in labels for part in listed):
+            return label
+        if len(words) > 1 and all(word in labels for word in words):
+            return label
+    return next(iter(_with_movable_parts(labels)), None)
+
+
+def _with_movable_parts(labels: Collection[str]) -> list[str]:
+    """Return the labels with a later part that comes first in another. In "Lyon, France" none does."""
+    parts = {label: each for label in labels if (each := _split(label, LIST_DELIMITERS))}
+    firsts = {each[0] for each in parts.values()}
+    return [label for label, each in parts.items() if firsts.intersection(each[1:]) - {each[0]}]
+
+
+def _split(label: str, delimiters: re.Pattern[str]) -> list[str]:
+    return [part.strip() for part in delimiters.split(label) if part.strip()]
+
+
+def _reversed_occurs(label: str, labels: Collection[str]) -> bool:
+    delimiter = _NAME_DELIMITERS.search(label)
+    return delimiter is not None and delimiter[0].join(reversed(_split(label, _NAME_DELIMITERS))) in labels

@@ -1,14 +1,16 @@
 """Finds a classifier's columns: one or two of text, and one of labels or a 0 and 1 for each class."""
 
+import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
 
 from abreast.data import Row, Table
-from abreast.data.table import normalize_name, quote_list
+from abreast.data.table import SAMPLE_ROWS, normalize_name, quote_list
 from abreast.errors import UsageError
 from abreast.options import Settings
 from abreast.tasks.text import rows
 from abreast.tasks.text.label_values import TableView, is_blank
-from abreast.tasks.text.multi_label import ROW_NUMBER_COLUMN, indicator_columns, indicator_value
 
 _LABELS = "labels"
 QUESTION_PAIRS = (
@@ -22,6 +24,8 @@ _PAIRS = (
     *(("question", "passage"), ("question", "context"), ("query", "passage"), ("query", "document")),
     *QUESTION_PAIRS,
 )
+_INDICATORS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+ROW_NUMBER_COLUMN = re.compile(r"(.*_)?(id|idx|index|split|fold)|(is_)?(train|valid|test)|unnamed.*|")
 
 
 def label_column(table: Table, settings: Settings) -> str | None:
@@ -93,3 +97,35 @@ def text_columns(table: Table, settings: Settings, label: str | None) -> list[st
 
 def _name(column: str | None) -> str:
     return normalize_name(column or "")
+
+
+def indicator_value(cell: Any) -> bool | None:
+    """Return what a 0, a 1 or a boolean says, and None for anything else."""
+    return _INDICATORS.get(str(cell)[:10].strip().casefold())
+
+
+def indicator_columns(table: Table) -> list[str]:
+    """Return the columns of 0 and 1, if there are several. Call it if no label column was found."""
+    values: dict[str, set[str]] = {column: set() for column in table.columns}
+    for row in islice(table, SAMPLE_ROWS):
+        for column, value in row.values.items():
+            if column in values and value is not None:
+                values[column].add(str(value)[:10].strip().casefold())
+    columns = [
+        name
+        for name, seen in values.items()
+        if seen & _INDICATORS.keys()
+        and seen <= {*_INDICATORS, "", "nan", "-1"}
+        and not ROW_NUMBER_COLUMN.fullmatch(normalize_name(name))
+    ]
+    return columns if len(columns) > 1 else []
+
+
+def refuse_indicator_columns(table: Table) -> None:
+    """Refuse columns of 0 and 1 that were not taken as classes, since another column may be the label."""
+    if columns := indicator_columns(table):
+        raise UsageError(
+            f"{table.name} has several columns of 0 and 1, {quote_list(columns, 6)}, which may or may not be "
+            "its labels. For multi-label classification over all of them, give --task classification. "
+            "To predict one column, name it with --target_column."
+        )

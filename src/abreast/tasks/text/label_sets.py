@@ -7,6 +7,8 @@ from typing import Any
 
 from abreast.data import Row, Table
 from abreast.errors import UsageError
+from abreast.tasks.text.label_checks import LIST_DELIMITERS, WRITE_AS_LISTS, are_plainly_sets, delimiters_in
+from abreast.tasks.text.label_columns import indicator_value
 from abreast.tasks.text.label_values import (
     DistinctLabels,
     is_blank,
@@ -17,13 +19,6 @@ from abreast.tasks.text.label_values import (
     single_values,
 )
 from abreast.tasks.text.labels import LabelReader, Labels
-from abreast.tasks.text.multi_label import (
-    LIST_DELIMITERS,
-    WRITE_AS_LISTS,
-    are_plainly_sets,
-    delimiters_in,
-    indicator_value,
-)
 from abreast.tasks.text.rows import IGNORED, EncodingLog
 
 _ROWS_SEARCHED = 20_000

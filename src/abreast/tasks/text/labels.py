@@ -78,12 +78,12 @@ class Labels:
         if regression:
             return cls(None)
         known = [str(config.id2label[number]) for number in range(config.num_labels)]
-        has_head = any(name.endswith(head) for name in config.architectures or ())
+        is_trained = has_head(config, head)
         has_logit = len(known) == 1 and regression is None and _problem_type(config) != "regression"
         if declared := table.class_names(column):
             if has_logit and len(declared) == 2:
                 return cls(declared, numbered=True, one_logit=True)
-            names = _in_order_of_head(table, declared, known) if has_head else declared
+            names = _in_order_of_head(table, declared, known) if is_trained else declared
             return cls(names, numbered=True, data_names=None if names == declared else declared)
 
         seen = _count_labels(table, column, known)
@@ -95,7 +95,7 @@ class Labels:
             return cls(known)
         are_class_numbers = bool(seen) and all(_CLASS_NUMBER.fullmatch(label) for label in seen)
         classes = max(map(int, seen)) + 1 if are_class_numbers else 0
-        if are_class_numbers and (has_head or as_numbers) and classes <= len(known):
+        if are_class_numbers and (is_trained or as_numbers) and classes <= len(known):
             return cls(
                 [str(n) if name == f"LABEL_{n}" else name for n, name in enumerate(known)], numbered=True
             )
@@ -114,9 +114,9 @@ class Labels:
 
         numeric = all(NUMBER.fullmatch(label) for label in seen)
         names = sorted(seen, key=lambda label: (float(label) if numeric else 0, label))
-        if not (has_head and _fit_head(names, known)):
+        if not (is_trained and _fit_head(names, known)):
             label_checks.check_classes(table, column, seen, insisted=regression is False)
-        if has_head and names:
+        if is_trained and names:
             names = _in_order_of_head(table, names, known)
         if len(names) < 2:
             raise UsageError(
@@ -211,6 +211,11 @@ def _count_labels(table: Table, column: str, known: list[str]) -> Seen:
     }
     present = {label: each for label, each in seen.items() if label in known or not may_mean_missing(label)}
     return seen if are_names(present) or len(present) < 2 else present
+
+
+def has_head(config: Any, head: str) -> bool:
+    """Whether the model was saved from a class whose name ends so, such as "ForTokenClassification"."""
+    return any(name.endswith(head) for name in config.architectures or ())
 
 
 def gives_probability(config: Any) -> bool:

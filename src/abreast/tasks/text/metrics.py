@@ -107,12 +107,7 @@ def label_set_scores(counts: np.ndarray) -> dict[str, float]:
     (right, rows), (hits, mentions) = counts[:, 0], counts[:, 1:]
     micro = float(2 * hits.sum() / max(mentions.sum(), 1))
     macro = float((2 * hits / mentions.clip(1)).sum() / max(np.count_nonzero(mentions), 1))
-    return {
-        "accuracy": float(right / rows),
-        "f1": micro,
-        "f1_micro": micro,
-        "f1_macro": macro,
-    }
+    return {"accuracy": float(right / rows), "f1": micro, "f1_micro": micro, "f1_macro": macro}
 
 
 def regression_scores(pairs: np.ndarray) -> dict[str, float]:

@@ -9,21 +9,26 @@ from abreast.data import Row, Table
 from abreast.errors import UsageError
 from abreast.options import Settings
 from abreast.tasks.text import rows
-from abreast.tasks.text.chat.conversation import Conversation, ConversationReader, Message, holds_messages
+from abreast.tasks.text.chat.conversation import (
+    REASONING_KEYS,
+    Conversation,
+    ConversationReader,
+    Message,
+    holds_messages,
+)
 from abreast.tasks.text.chat.encoder import ChatEncoder
-from abreast.tasks.text.chat.message_keys import REASONING_KEYS
 from abreast.tasks.text.completions import Dialogue, encode_completions
 from abreast.tasks.text.rows import EncodingLog
 from abreast.tasks.text.vocabulary import Vocabulary
 
 _PROMPTS = ("prompt", *rows.CHAT_COLUMNS, "instruction", "question", "query", "input")
 _PAIRS = (
-    *(
-        ("chosen", "rejected"),
-        ("chosen_response", "rejected_response"),
-        ("response_chosen", "response_rejected"),
-    ),
-    *(("accepted", "rejected"), ("preferred", "dispreferred"), ("winner", "loser")),
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+    ("accepted", "rejected"),
+    ("preferred", "dispreferred"),
+    ("winner", "loser"),
 )
 
 

@@ -1,9 +1,10 @@
-"""What every task needs to turn rows into examples: columns, cells and a tally."""
+"""What every task needs to turn rows into examples: columns, cells, a sample of the rows and a tally."""
 
+import itertools
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,9 +14,7 @@ from abreast.data.table import normalize_name
 from abreast.errors import UsageError
 from abreast.fast_paths.batch_layout import IGNORED as IGNORED
 from abreast.options import Settings
-from abreast.tasks.text.long_texts import shortened_together
-from abreast.tasks.text.row_sample import RowSample
-from abreast.tasks.text.vocabulary import Vocabulary
+from abreast.tasks.text.vocabulary import Vocabulary, shortened_together
 
 Fields = dict[str, Any]
 """An example, as lists of numbers."""
@@ -38,6 +37,8 @@ _REST_OF_PROMPT = {
     **dict.fromkeys(("document", "article"), ("question",)),
 }
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1000, 1_000_000
+_MOST_ROWS, _MOST_CHARACTERS = 100, 1_000_000
+_START_CHARACTERS = 60
 
 
 @dataclass
@@ -227,9 +228,65 @@ def framed_inputs(
         source, place = encoded, index
         if len(encoded["input_ids"][index]) > limit:
             log.count(f"truncated to max_length {limit}", row)
-            source, place = (
-                vocabulary.encode(*([part[index]] for part in texts), truncation=True, max_length=limit),
-                0,
-            )
+            source = vocabulary.encode(*([part[index]] for part in texts), truncation=True, max_length=limit)
+            place = 0
         examples.append({name: source[name][place] or [vocabulary.pad_id] for name in names})
     return examples
+
+
+class RowSample:
+    """The first rows of a table, from which to tell what its columns hold.
+
+    Columns go by their normalised names here. Sampling a column does not count as reading it.
+    """
+
+    def __init__(self, table: Table) -> None:
+        self.spelling = {normalize_name(column): column for column in table.columns}
+        self.rows: list[dict[str, Any]] = []
+        characters = 0
+        for row in itertools.islice(table.first_rows(), _MOST_ROWS):
+            self.rows.append({normalize_name(column): value for column, value in row.values.items()})
+            characters += sum(len(text) for text in texts_in(self.rows[-1]))
+            if characters > _MOST_CHARACTERS:
+                break
+        self.names = [name for name in self.spelling if self.values(name)]
+        """The columns that are not empty."""
+
+    def values(self, name: str) -> list[Any]:
+        return [row[name] for row in self.rows if not _is_empty(row.get(name))]
+
+    def first_of(self, *names: str) -> str | None:
+        return next((name for name in names if name in self.names), None)
+
+    def mostly(self, name: str, test: Callable[[Any], Any]) -> bool:
+        """Whether more than half of a column's values pass the test."""
+        values = self.values(name)
+        return 2 * sum(bool(test(value)) for value in values) > len(values)
+
+    def is_repeated_in(self, name: str, others: list[str]) -> bool:
+        """Whether a column's text is part of the other columns in most rows, as a prompt is of its chat."""
+        found = []
+        for row in self.rows:
+            if texts := list(texts_in(unpacked(row.get(name)))):
+                start = max(texts, key=len).strip()[:_START_CHARACTERS]
+                cells = [row.get(other) for other in others]
+                found.append(any(start in text for text in texts_in([*cells, *map(unpacked, cells)])))
+        return 2 * sum(found) > len(found)
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Yield the texts in a cell that are not blank, at any depth."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, str) and value.strip():
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            if isinstance(item, str | list | dict):
+                yield from texts_in(item)
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, list | dict) and not value)

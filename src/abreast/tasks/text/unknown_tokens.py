@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from abreast.data import Table
 from abreast.data.table import pluralize, quote_list
-from abreast.tasks.text.row_sample import texts_in
-from abreast.tasks.text.rows import Fields
+from abreast.tasks.text.rows import Fields, texts_in
 from abreast.tasks.text.vocabulary import Vocabulary
 
 _EXAMPLES = 8

@@ -3,13 +3,13 @@
 import functools
 import json
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from abreast.data import Row, Table
 from abreast.data.printed import parse_printed, unpacked, why_unreadable
 from abreast.errors import UsageError
-from abreast.tasks.text.chat.message_keys import is_trained, require_known_keys
 from abreast.tasks.text.chat.nulls import FilledNulls, without_nulls
 from abreast.tasks.text.rows import named_column, text_of
 
@@ -29,6 +29,23 @@ _CALL_KEYS = ("function", "arguments", "parameters")
 _QUOTE = "['\"\u2018\u2019\u201c\u201d]"  # an editor may have curled them
 _PRINTED_MESSAGE = re.compile(rf"\s*(\[\s*)?\{{.*?{_QUOTE}(role|from){_QUOTE}\s*:", re.DOTALL)
 _PRINTED_CONTENT = re.compile(rf"{_QUOTE}(content|value){_QUOTE}\s*:")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+_TRAINED_IF = {
+    **dict.fromkeys(("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), True),
+    **dict.fromkeys(("train", "training", "trainable"), True),
+    "masked": False,
+}
+"""The value of each flag that makes a turn a target. Tools disagree about `mask`, so it is not here."""
+_SWITCHES = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_READ = {"role", "from", "content", "value", "tool_calls", "function_call", *REASONING_KEYS, *_TRAINED_IF}
+_HARMLESS = re.compile(
+    r"(.*_)?(id|ids|uuid|identifier|index|idx|name|time|timestamp|date|at|count|ip)"
+    r"|(num|n|prompt|completion|total)_tokens|token_counter|usage|turn|created|updated|type|status"
+    r"|lang|language|country|state|header|author|source|model|provider|meta|metadata|markdown|annotations"
+    r"|(finish|stop)_reason|logprobs|temperature|top_p|system_fingerprint|cache_control|redacted|toxic"
+)
+"""Who wrote a message, when and with what. None of it says what is to be learned."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +85,8 @@ class ConversationReader:
         if column not in nulls:
             nulls[column] = FilledNulls(self._table, column)
         tools = functools.partial(self._tools_of, row, is_sharegpt=False)
-        return _messages(nulls[column].removed_from(_message_list(row, column), tools, where), where)
+        given = nulls[column].removed_from(_message_list(row, column), tools, where)
+        return [_message(message, f"{where}, message {number}") for number, message in enumerate(given, 1)]
 
     def read(
         self, row: Row, messages: list[Message], completion: list[Message] | None = None
@@ -147,10 +165,6 @@ def _opens_with_message(value: Any) -> bool:
     return value.lstrip().startswith("[") and _PRINTED_CONTENT.search(value) is not None
 
 
-def messages_of(row: Row, column: str) -> list[Message]:
-    return _messages(_message_list(row, column), f"{row.where}: {column}")
-
-
 def _message_list(row: Row, column: str) -> list[Message]:
     cell = unpacked(row.values.get(column))
     if not is_message_list(messages := [cell] if isinstance(cell, dict) else cell):
@@ -159,10 +173,6 @@ def _message_list(row: Row, column: str) -> list[Message]:
             f"{why_unreadable(cell)}"
         )
     return messages
-
-
-def _messages(given: list[Message], where: str) -> list[Message]:
-    return [_message(message, f"{where}, message {number}") for number, message in enumerate(given, 1)]
 
 
 def _message(given: Message, where: str) -> Message:
@@ -179,7 +189,7 @@ def _message(given: Message, where: str) -> Message:
         message["tool_calls"] = [_tool_call(call, where) for call in listed]
     elif content is None:
         raise UsageError(f"{where} needs a role, and a text as its content.")
-    if not is_trained(message, role, where):
+    if not _is_trained(message, role, where):
         message["weight"] = 0
     return message | {"role": role, "content": _text("" if content is None else content, role, where)}
 
@@ -187,23 +197,16 @@ def _message(given: Message, where: str) -> Message:
 def _text(content: Any, role: str, where: str) -> str:
     if isinstance(content, str):
         return content
-    has_parts = is_message_list(content) and all("type" in part for part in content)
-    if has_parts and all(
-        part["type"] in _TEXT_PARTS and isinstance(part.get("text"), str) for part in content
-    ):
+    if is_message_list(content) and all("type" in part for part in content):
         for part in content:
-            require_known_keys(part, ["text"], f"{where}: a part of its content")
+            if part["type"] not in _TEXT_PARTS or not isinstance(part.get("text"), str):
+                raise UsageError(
+                    f"{where} has a part of type {part['type']!r} that is no text, and abreast trains on "
+                    "text only. Remove the part, or the row."
+                )
+        for part in content:
+            _require_known_keys(part, ["text"], f"{where}: a part of its content")
         return "".join(part["text"] for part in content)
-    if has_parts:
-        kind = next(
-            part["type"]
-            for part in content
-            if part["type"] not in _TEXT_PARTS or not isinstance(part.get("text"), str)
-        )
-        raise UsageError(
-            f"{where} has a part of type {kind!r} that is no text, and abreast trains on text only. "
-            "Remove the part, or the row."
-        )
     if role == "tool":
         return json.dumps(content, ensure_ascii=False, default=str)
     raise UsageError(f"{where} needs a role, and a text as its content.")
@@ -214,7 +217,7 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UsageError(f'{where}: a tool call must be like {{"name": "weather", "arguments": {{...}}}}.')
-    require_known_keys(call, _CALL_KEYS, f"{where}: a tool call")
+    _require_known_keys(call, _CALL_KEYS, f"{where}: a tool call")
     arguments = function.get("arguments", function.get("parameters"))
     return {"type": "function", **call, "function": {**function, "arguments": arguments or {}}}
 
@@ -237,3 +240,45 @@ def _parsed(value: Any, where: str) -> Any:
         return parse_printed(value)
     except ValueError as error:
         raise UsageError(f"{where} is text, but not JSON ({error}). Correct it, or remove it.") from error
+
+
+def _is_trained(message: Mapping[str, Any], role: str, where: str) -> bool:
+    """Return whether the message's flags let it be a target. Refuse flags that cannot be honoured."""
+    verdicts = {}
+    for key in sorted(_TRAINED_IF.keys() & message.keys()):
+        switch, on = _SWITCHES.get(str(message[key]).strip().lower()), _TRAINED_IF[key]
+        if switch is None:
+            raise UsageError(
+                f"{where} has the {key} {str(message[key])[:40]}, and a turn is trained in full or not at "
+                f"all. Give {on:d} to train on it, or {not on:d} to leave it out."
+            )
+        verdicts[key] = switch == on
+        # OpenAI's format gives `weight` a meaning on the assistant's turns only.
+        if verdicts[key] and role != "assistant" and key != "weight":
+            raise UsageError(
+                f"{where} is a {role} turn whose key {key!r} asks to train on it, and only the assistant's "
+                "turns are trained. Remove the key, or give the whole text in a column text."
+            )
+    if len(set(verdicts.values())) > 1 and role == "assistant":
+        raise UsageError(f"{where}: its keys {' and '.join(verdicts)} disagree on training it. Keep one.")
+    return all(verdicts.values())
+
+
+def unknown_keys(given: Mapping[str, Any], read: Collection[str] = _READ) -> list[str]:
+    """Return the keys that hold something, and are neither read nor known to be harmless."""
+    return [
+        key
+        for key, value in given.items()
+        if key not in read
+        and value not in (None, "", [], {})
+        and not _HARMLESS.fullmatch(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower())
+    ]
+
+
+def _require_known_keys(given: Mapping[str, Any], read: Collection[str], where: str) -> None:
+    """Refuse further keys on a piece of a message, which is trained or not with the whole turn."""
+    if keys := unknown_keys(given, read):
+        raise UsageError(
+            f"{where} has the key {keys[0]!r}, which abreast does not read. Remove it. To leave a whole turn "
+            'out of the loss, give the message "weight": 0.'
+        )

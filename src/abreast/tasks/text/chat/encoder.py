@@ -7,16 +7,21 @@ from dataclasses import replace
 
 from abreast.data import Row
 from abreast.errors import UsageError
-from abreast.tasks.text.chat import anchors
-from abreast.tasks.text.chat.anchors import AnchoredText
-from abreast.tasks.text.chat.conversation import Conversation, Message
-from abreast.tasks.text.chat.message_keys import unknown_keys
+from abreast.tasks.text.chat.conversation import Conversation, Message, unknown_keys
 from abreast.tasks.text.chat.template import ANSWER, CONTROL_TOKEN, QUESTION, ChatTemplate, TemplateRefusal
-from abreast.tasks.text.chat.turns import TurnFormat, Turns
+from abreast.tasks.text.chat.turns import (
+    CONTENT,
+    FIRST_CALL,
+    INLINE_REASONING,
+    REASONING,
+    AnchoredText,
+    TurnFormat,
+    Turns,
+    anchor,
+)
 from abreast.tasks.text.completions import Dialogue
-from abreast.tasks.text.long_texts import shortened
 from abreast.tasks.text.rows import IGNORED, EncodingLog
-from abreast.tasks.text.vocabulary import Vocabulary
+from abreast.tasks.text.vocabulary import Vocabulary, shortened
 
 
 class ChatEncoder:
@@ -97,13 +102,13 @@ class ChatEncoder:
         conversation = rendered.conversation
         dropped, loses_reasoning = list(rendered.dropped_parts()), False
         # Messages and calls come first, as the test for reasoning needs them in the text.
-        for index, part in sorted(dropped, key=lambda each: each[1] < anchors.FIRST_CALL):
+        for index, part in sorted(dropped, key=lambda each: each[1] < FIRST_CALL):
             message = conversation.messages[index]
-            is_beside_call = part == anchors.CONTENT and "tool_calls" in message
-            if part == anchors.REASONING:
+            is_beside_call = part == CONTENT and "tool_calls" in message
+            if part == REASONING:
                 loses_reasoning = True
-            elif (part == anchors.INLINE_REASONING or is_beside_call) and (
-                anchors.anchor(index, part) in turns.as_last_turn(index)
+            elif (part == INLINE_REASONING or is_beside_call) and (
+                anchor(index, part) in turns.as_last_turn(index)
             ):
                 loses_reasoning = True  # as at inference, it is dropped only once the conversation goes on
             else:
@@ -194,9 +199,9 @@ class ChatEncoder:
 
 
 def _describe(part: int, message: Message) -> str:
-    if part >= anchors.FIRST_CALL:
-        return "a tool call" if part == anchors.FIRST_CALL else "a second tool call in one turn"
-    if part == anchors.INLINE_REASONING:
+    if part >= FIRST_CALL:
+        return "a tool call" if part == FIRST_CALL else "a second tool call in one turn"
+    if part == INLINE_REASONING:
         return "the reasoning before </think>"
     return "the text beside a tool call" if "tool_calls" in message else f"a {message['role']} turn"
 

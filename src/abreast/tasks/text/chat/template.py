@@ -8,8 +8,7 @@ from typing import Any
 import jinja2
 
 from abreast.errors import UsageError
-from abreast.tasks.text.chat.conversation import Conversation, Message
-from abreast.tasks.text.chat.message_keys import REASONING_KEYS
+from abreast.tasks.text.chat.conversation import REASONING_KEYS, Conversation, Message
 
 CONTROL_TOKEN = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]{3,}\]")
 """How templates spell their special tokens, such as <|im_end|> and [/INST]."""
