@@ -22,7 +22,7 @@ from abreast.options import Settings
 from abreast.parallel.randomness import host_generators_kept
 from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.objective import Objective
-from abreast.tasks.text_objective import TextObjective
+from abreast.tasks.text_task import TextObjective
 
 _PROBED_EXAMPLES, _MEASURED_EXAMPLES = 4, 64
 _MOST_SIZES_KEPT = 2**20

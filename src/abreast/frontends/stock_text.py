@@ -19,7 +19,7 @@ from abreast.tasks.classification import ClassificationObjective
 from abreast.tasks.examples import Example
 from abreast.tasks.masked_lm import MaskedLMObjective
 from abreast.tasks.seq2seq import Seq2SeqObjective
-from abreast.tasks.text_objective import TextObjective
+from abreast.tasks.text_task import TextObjective
 
 _STOCK_COLLATORS = (
     transformers.DataCollatorWithPadding,

@@ -20,7 +20,7 @@ from abreast.run.objects import UserObjects
 from abreast.run.prepare import build_task
 from abreast.run.source import Source
 from abreast.tasks.base import Task
-from abreast.tasks.multi_label_classification import PROBLEM_TYPE
+from abreast.tasks.classification import PROBLEM_TYPE
 
 ADAPTER_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",

@@ -10,10 +10,10 @@ from abreast.errors import UsageError
 from abreast.options import Settings
 from abreast.run.sources import Mixture, expected_columns, weighted_sources
 from abreast.tasks.base import Task
-from abreast.tasks.multi_label_classification import MultiLabelClassification
+from abreast.tasks.classification import MultiLabelClassification
 from abreast.tasks.sources import has_classes
 from abreast.tasks.text.label_columns import label_column
-from abreast.tasks.text.tagged_words import tag_column
+from abreast.tasks.token_classification import tag_column
 
 
 def require_streamable_settings(settings: Settings, *, has_steps: bool) -> None:
