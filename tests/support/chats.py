@@ -8,8 +8,9 @@ from pathlib import Path
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from abreast.data.python_tables import python_table
 from abreast.options import Settings
-from abreast.tasks.text.chat.conversation import Conversation
+from abreast.tasks.text.chat.conversation import Conversation, ConversationReader
 from abreast.tasks.text.chat.encoder import ChatEncoder
 from abreast.tasks.text.rows import EncodingLog
 from abreast.tasks.text.vocabulary import Vocabulary
@@ -36,8 +37,10 @@ def encoder_for(tokenizer):
 
 
 def encode(encoder, messages, **conversation):
-    row = Row({"messages": messages}, "row 1")
-    return encoder.encode(row, Conversation(messages_of(row, "messages"), **conversation))
+    table = python_table([{"messages": messages}], "chats")
+    (row,) = table
+    read = ConversationReader(table).messages(row, "messages")
+    return encoder.encode(row, Conversation(read, **conversation))
 
 
 def targets(tokenizer, labels):

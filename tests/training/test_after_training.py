@@ -16,7 +16,7 @@ from support.running import _train_all, attempt_for, has_gpus, job_for, on_ranks
 import abreast
 from abreast.cli import main
 from abreast.planner.hardware import find_hardware
-from abreast.planner.inference import inference_layout
+from abreast.planner.untraced import inference_layout
 from abreast.run.inference_job import prepare_inference
 from abreast.run.objects import NO_OBJECTS, UserObjects
 from abreast.run.request import resolve_given, resolve_request

@@ -2,10 +2,8 @@
 
 import copy
 import functools
-import json
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,15 +14,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from abreast.checkpoints import open_store
 from abreast.checkpoints.locks import process_owner
-from abreast.closed_output import discard_closed_output
 from abreast.cluster.devices import limited_memory
 from abreast.cluster.heartbeat import note_first_step, note_progress
 from abreast.cluster.ranks import join_ranks
-from abreast.cluster.signals import defer_stops, stop_signal
 from abreast.cluster.timeouts import set_ddp_timeout
-from abreast.engine.checkpointer import Checkpointer, StoreLock
+from abreast.engine.checkpointer import Checkpointer
 from abreast.engine.examples import LazyExample, LazyExamples, Length
 from abreast.engine.mechanics import Mechanics, mechanics_for_loop
 from abreast.engine.passes import Collate
@@ -41,9 +36,6 @@ from abreast.parallel.strategy import OptimizerFactory, strategy_class
 from abreast.parallel.update import StepResult
 
 T = TypeVar("T")
-
-_CHECKPOINTS_KEPT = 2
-"""The newest, and one to fall back on."""
 
 
 @dataclass(frozen=True)
@@ -114,12 +106,8 @@ class Engine:
         )[0]
         set_ddp_timeout(settings.given_ddp_timeout)
         self._ranks = ranks = join_ranks()
-        self._model, self._loss, self._collate, self._length = (
-            model,
-            checked_loss(loss, "loss"),
-            collate,
-            length,
-        )
+        self._model, self._collate, self._length = model, collate, length
+        self._loss = checked_loss(loss, "loss")
         ranks.require_exchange()
         self._within_limit = functools.partial(limited_memory, ranks.device, settings.memory_limit)
         with self._within_limit():
@@ -140,11 +128,7 @@ class Engine:
         """The call that comes next in a step. None while one of them runs."""
         self._step: Step
         self._summed: SummedStep
-        self._checkpointers: dict[str, Checkpointer] = {}
-        self._locks: dict[str, StoreLock] = {}
-        self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        self._loop_state: dict[str, Any] = {}
-        self._save_before_exit: Callable[[], None] | None = None
+        self._checkpointer = Checkpointer(self.state, self._notify)
         ranks.barrier()
 
     def _choose_mechanics(self, model: nn.Module, *, trains: bool) -> Mechanics:
@@ -195,19 +179,12 @@ class Engine:
             )
         if epoch < progress.epoch:
             return iter(())
-        progress.epoch_size, size = len(data), self._settings.batch_size
-        order = (
-            epoch_order(len(data), self._settings.seed, epoch)
-            if self._settings.shuffle
-            else np.arange(len(data))
-        )
+        count, size, seed = len(data), self._settings.batch_size, self._settings.seed
+        order = epoch_order(count, seed, epoch) if self._settings.shuffle else np.arange(count)
+        progress.epoch_size = count
         return (
-            Step(
-                [data[index] for index in order[start : start + size].tolist()],
-                epoch,
-                min(start + size, len(data)),
-            )
-            for start in range(progress.examples if epoch == progress.epoch else 0, len(data), size)
+            Step([data[i] for i in order[start : start + size].tolist()], epoch, min(start + size, count))
+            for start in range(progress.examples if epoch == progress.epoch else 0, count, size)
         )
 
     def train_step(self, step: Step) -> StepResult:
@@ -226,8 +203,8 @@ class Engine:
             raise UsageError(
                 f"A step is what engine.steps(examples, epoch) yields, not a {type(step).__name__}."
             )
-        if self._save_before_exit:
-            self._exit_if_signalled(self._save_before_exit)
+        # Before a step rather than after one, so that the loop's own work on the last step is done.
+        self._checkpointer.exit_if_signalled()
         if not self._has_stepped:
             self._ranks.barrier()  # the ranks' preparations may have taken very different times
             note_first_step()
@@ -327,19 +304,12 @@ class Engine:
     def save_checkpoint(self, folder: str | os.PathLike[str], **state: Any) -> None:
         """Called on every rank. Stores all that resuming needs, with the loop's own `state` as JSON."""
         self._require_turn("save_checkpoint", "begin_step")
-        try:
-            json.dumps(state)
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"save_checkpoint stores numbers, texts, lists and dicts: {error}.") from error
-        self._checkpointer(folder).require_claimed(os.fspath(folder))
-        self._checkpointer(folder).save({"loop": {"state": state}})
-        self._loop_state = state
+        self._checkpointer.save(os.fspath(folder), state)
 
     def load_checkpoint(self, folder: str | os.PathLike[str]) -> dict[str, Any]:
         """Called on every rank. Resumes from the newest sound checkpoint, if any, and returns its `state`."""
         self._require_turn("load_checkpoint", "begin_step")
-        self._loop_state = self._checkpointer(folder).resume_loop(self._notify)
-        return dict(self._loop_state)
+        return self._checkpointer.load(os.fspath(folder))
 
     def save_on_signal(
         self, folder: str | os.PathLike[str], state: Callable[[], dict[str, Any]] | None = None
@@ -348,12 +318,7 @@ class Engine:
 
         `state()` gives the loop's own state. By default it is the one that was last saved or loaded.
         """
-        self._checkpointer(folder).require_claimed(os.fspath(folder))
-        self._save_before_exit = lambda: self.save_checkpoint(
-            folder, **(state() if state else self._loop_state)
-        )
-        defer_stops()
-        discard_closed_output()  # or the loop's next print would end it before the save
+        self._checkpointer.save_on_signal(os.fspath(folder), state)
 
     def close(self, *, gather: bool = True) -> None:
         """Leave the model a plain module again, and unlock the folders of checkpoints.
@@ -361,7 +326,7 @@ class Engine:
         Under fsdp every rank calls this, and rank 0's model gets the whole trained weights on the host.
         With `gather=False` no other rank is needed, and it gets the weights that it began with.
         """
-        self._locks.clear()
+        self._checkpointer.unlock()
         self._strategy.close(gather=gather)
         self._expected = "begin_step"
         self.runner.free_graphs()  # they hold the gradients too
@@ -386,27 +351,6 @@ class Engine:
             self._strategy.clear_gradients()
             raise
         self._expected = then
-
-    def _exit_if_signalled(self, save: Callable[[], None]) -> None:
-        # Before a step rather than after one, so that the loop's own work on the last step is done.
-        if self._ranks.any_rank([stop_signal() is not None])[0]:
-            save()
-            self._notify(f"Stopped after step {self.state.progress.steps:,}, which is saved.")
-            raise SystemExit(128 + next(filter(None, self._ranks.gather(stop_signal()))))
-
-    def _checkpointer(self, folder: str | os.PathLike[str]) -> Checkpointer:
-        uri, ranks = os.fspath(folder), self._ranks
-        if uri not in self._checkpointers:
-            # The ranks of a node share the folder in which files wait on their way to S3.
-            self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="abreast-")
-            of_node = ranks.gather(self._scratch.name)[ranks.rank - ranks.local_rank]
-            owner = ranks.gather(process_owner())[0]
-            store = open_store(uri, Path(of_node, str(len(self._checkpointers))), owner)
-            self._locks[uri] = StoreLock.of(store, ranks)
-            self._checkpointers[uri] = Checkpointer(self.state, store, _CHECKPOINTS_KEPT)
-        elif uri not in self._locks:  # after `close`
-            self._locks[uri] = StoreLock.of(self._checkpointers[uri].store, ranks)
-        return self._checkpointers[uri]
 
     def _checked(self, examples: Sequence[Any], length: Length | None = None) -> LazyExamples:
         data = LazyExamples(examples, length or self._length)

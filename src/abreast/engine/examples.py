@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from abreast.cluster.ranks import Ranks
+from abreast.data.python_tables import is_iterable_dataset
 from abreast.errors import UsageError
 from abreast.parallel.splitting import ExampleSize
 
@@ -60,8 +61,7 @@ class LazyExamples(Sequence[LazyExample]):
 
 
 def _require_indexable(examples: Any) -> None:
-    is_stream = any(base.__name__ == "IterableDataset" for base in type(examples).__mro__)
-    if is_stream or isinstance(examples, Mapping) or not hasattr(examples, "__getitem__"):
+    if is_iterable_dataset(examples) or isinstance(examples, Mapping) or not hasattr(examples, "__getitem__"):
         kind = type(examples).__name__
         message = f"The examples must be a list or a data set with a length and an index, not a {kind}."
         if hasattr(examples, "dataset"):

@@ -70,7 +70,7 @@ def _cautions(model: nn.Module) -> Iterator[str]:
 def paths_for_shared_rows(setup: Setup, ranks: Ranks) -> FastPaths:
     """Return the verified paths, with `ContextParallel` among them. Every rank calls this."""
     paths, sharing = verified_fast_paths(setup, ranks), setup.layout.context_parallel
-    path = ContextParallel(RowShare(*Mesh.of(ranks, setup.layout).context))
+    path = ContextParallel(RowShare(*Mesh(ranks, setup.layout).context))
     reason = path.unsupported_reason(setup, paths)
     # Before sharding, only rank 0 has weights and buffers to run the whole model with.
     reason = reason or ranks.gather(_failure(path, setup, paths, ranks) if ranks.rank == 0 else None)[0]

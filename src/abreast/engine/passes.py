@@ -1,6 +1,5 @@
 """Splits examples into this rank's micro-batches, and runs a model on them within the memory that it has."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -50,19 +49,24 @@ class PassRunner:
     def _collated(self, micro_batch: MicroBatch, collate: Collate) -> Any:
         return to_device(collate([example.value for example in micro_batch.examples]), self.device)
 
-    def _fits(self, micro_batch: MicroBatch, action: Callable[[], object]) -> bool:
-        """Run `action`. Return False if it ran out of memory and this process can recover from that."""
-        try:
-            action()
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            if self.strategy.in_collective or self._in_lockstep(micro_batch.examples):
-                raise OutOfMemoryError.at(micro_batch.tokens) from error
-        else:
-            return True
-        release_memory(self.device)  # only now has the traceback let go of the activations
-        return False
+    def _run_each(self, share: list[MicroBatch], action: Callable[[MicroBatch], object]) -> int:
+        """Run the micro-batches until one runs out of memory. Return its tokens, or 0 if none did."""
+        for micro_batch in share:
+            try:
+                action(micro_batch)
+                continue
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                if self.strategy.in_collective or self._in_lockstep(micro_batch.examples):
+                    raise OutOfMemoryError.at(micro_batch.tokens) from error
+            release_memory(self.device)  # only now has the traceback let go of the activations
+            return micro_batch.tokens
+        return 0
+
+    def _least_too_large(self, tokens: int) -> int:
+        """Return the least of the ranks' results of `_run_each` that is not 0, or else 0."""
+        return min(filter(None, self.ranks.gather(tokens)), default=0)
 
     def _lower_budget(self, tokens: int, what: str = "a step") -> None:
         if (lowered := self.layout.with_smaller_budget(tokens)) is None:
@@ -92,7 +96,7 @@ class PassRunner:
         sizes, mesh = [example.size for example in examples], self.strategy.mesh
         axis, budget = mesh.batch, self.layout.micro_batch_tokens
         if not sizes[0].unpadded:  # padded rows, as for generation, are not shared along `context`
-            axis, budget = mesh.world, max(1, budget // mesh.context_size)
+            axis, budget = mesh.world, max(1, budget // self.layout.context_parallel)
         shares = Splitter(axis.size, budget, self._fixed_cost).split(sizes)
         share = (equalize_counts(shares, sizes) if self._in_lockstep(examples) else shares)[axis.coordinate]
         filler = [min(range(len(sizes)), key=lambda position: sizes[position].tokens)]
@@ -116,8 +120,9 @@ class PassRunner:
         result for its part of it. `after_each` gets the indices of each pass on this rank; a filler has none.
         """
         results: list[tuple[list[int], T]] = []
+        start, per_round = 0, _EXAMPLES_PER_RANK_AND_ROUND * self.ranks.size
 
-        def apply(micro_batch: MicroBatch, start: int) -> None:
+        def apply(micro_batch: MicroBatch) -> None:
             note_progress(step=False)  # a long evaluation is no hang
             batch = self._collated(micro_batch, collate)
             with autocast(self.device, self.mechanics.precision):
@@ -127,7 +132,6 @@ class PassRunner:
             if after_each:
                 after_each(indices)
 
-        start, per_round = 0, _EXAMPLES_PER_RANK_AND_ROUND * self.ranks.size
         self.strategy.set_training(False)
         with self.mechanics.fast_paths.applied(self.strategy.model):
             while start < len(examples):
@@ -135,13 +139,8 @@ class PassRunner:
                     [examples[i] for i in range(start, min(start + per_round, len(examples)))]
                 )
                 done = len(results)
-                failures = (
-                    each.tokens
-                    for each in share
-                    if not self._fits(each, functools.partial(apply, each, start))
-                )
-                if too_large := list(filter(None, self.ranks.gather(next(failures, 0)))):
-                    self._lower_budget(min(too_large), "an evaluation")
+                if too_large := self._least_too_large(self._run_each(share, apply)):
+                    self._lower_budget(too_large, "an evaluation")
                     del results[done:]
                 else:
                     start += per_round

@@ -1,8 +1,8 @@
 """One optimizer step over all ranks: the passes that sum its gradients, and the update."""
 
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -17,32 +17,15 @@ from abreast.engine.mechanics import Mechanics
 from abreast.engine.passes import Collate, MicroBatch, PassRunner
 from abreast.errors import UsageError
 from abreast.fast_paths.accumulator import GradientAccumulator
-from abreast.fast_paths.base import FastPaths
 from abreast.fast_paths.chunked_loss import ChunkedLoss, trains_after
 from abreast.fast_paths.cuda_graphs import CudaGraphs
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.models.float16 import refuse_trained_float16
 from abreast.parallel.gradient_hooks import call_hooks, hooks_held_back
+from abreast.parallel.parameters import WeightTable
 from abreast.parallel.randomness import LayerDrop, dropout_seed, per_example_seed
 from abreast.parallel.strategy import Strategy
 from abreast.parallel.update import LossScale, StepResult, apply_gradients
-from abreast.parallel.weight_table import WeightTable
-
-
-class StepRandomness:
-    def __init__(self, model: nn.Module, seed: int, paths: FastPaths) -> None:
-        self._seed, self._dropout = seed, paths.get(PerExampleDropout)
-        self._layer_drop = LayerDrop(model, seed)
-
-    def at(
-        self, step: int, positions: Sequence[int], examples: Sequence[LazyExample]
-    ) -> AbstractContextManager[Any]:
-        """`positions` are those of the examples in the step. A filler has none."""
-        if self._dropout:
-            values = [example.value for example in examples]
-            self._dropout.begin(per_example_seed(self._seed, step), positions or range(len(values)), values)
-        return self._layer_drop.at(step)
-
 
 Loss = Callable[[Any, Any], tuple[torch.Tensor, Any]]
 """(model, batch) -> (summed loss, number of targets)"""
@@ -82,7 +65,7 @@ class StepRunner(PassRunner):
         self.max_grad_norm, self.seed = max_grad_norm, seed
         self.loss_scale = LossScale(mechanics.precision, self.device)
         self.stopwatch = Stopwatch(self.device)
-        self._randomness = StepRandomness(strategy.model, seed, mechanics.fast_paths)
+        self._layer_drop = LayerDrop(strategy.model, seed)
         self.statistics = 0
         """How many sums the loss gives after its count."""
         self.step_loss: StepLoss | None = None
@@ -108,7 +91,7 @@ class StepRunner(PassRunner):
         """Sum the gradients of step number `step`. Every rank passes all of the step's examples."""
         strategy = self.strategy
         strategy.begin_step()
-        if self._in_lockstep(examples) or self.step_loss or strategy.mesh.context_size > 1:
+        if self._in_lockstep(examples) or self.step_loss or self.layout.context_parallel > 1:
             strategy.follow_any_changes()  # no rank can skip these passes, so the ranks agree before them
         multiplier = self.loss_scale.multiplier(sum(example.size.targets for example in examples))
         while True:
@@ -130,7 +113,7 @@ class StepRunner(PassRunner):
             if must_follow:
                 strategy.follow_changes()
             else:
-                self._lower_budget(min(filter(None, self.ranks.gather(too_large))))
+                self._lower_budget(self._least_too_large(too_large))
 
         strategy.sum_outside_gradients()
         if self.ranks.size > 1:
@@ -194,17 +177,11 @@ class StepRunner(PassRunner):
 
         def represent(micro_batch: MicroBatch) -> None:
             batch = self._collated(micro_batch, collate)
-            with (
-                autocast(self.device, self.mechanics.precision),
-                self._randomness.at(step, micro_batch.positions, micro_batch.examples),
-            ):
+            with self._forward(step, micro_batch):
                 self.strategy.run(lambda model: cache.add(model, batch, micro_batch.positions))
 
         with self.mechanics.fast_paths.applied(self.strategy.model):
-            failures = (
-                each.tokens for each in share if not self._fits(each, functools.partial(represent, each))
-            )
-            too_large = min(filter(None, self.ranks.gather(next(failures, 0))), default=0)
+            too_large = self._least_too_large(self._run_each(share, represent))
         if not too_large:
             cache.differentiate(self.ranks)
         return too_large
@@ -238,8 +215,7 @@ class StepRunner(PassRunner):
             else:
                 others.append(micro_batch)
 
-        failures = (each.tokens for each in share if not self._fits(each, functools.partial(replay, each)))
-        return others, next(failures, 0)
+        return others, self._run_each(share, replay)
 
     def _run(
         self,
@@ -257,11 +233,7 @@ class StepRunner(PassRunner):
 
         def scaled_loss(micro_batch: MicroBatch, model: nn.Module) -> torch.Tensor:
             batch = self._collated(micro_batch, collate)
-            with (
-                autocast(self.device, self.mechanics.precision),
-                self._randomness.at(step, micro_batch.positions, micro_batch.examples),
-                accumulator.computing_loss(),
-            ):
+            with self._forward(step, micro_batch), accumulator.computing_loss():
                 own = loss.of(micro_batch.positions) if isinstance(loss, GradientCache) else loss
                 summed, targets = own(model, batch)
             if micro_batch is share[-1]:
@@ -272,9 +244,18 @@ class StepRunner(PassRunner):
             totals[1:].add_(targets)
             return summed * multiplier
 
+        def backward(micro_batch: MicroBatch) -> None:
+            self.strategy.backward(functools.partial(scaled_loss, micro_batch), last=micro_batch is share[-1])
+
         with self.mechanics.fast_paths.applied(self.strategy.model, accumulator):
-            for micro_batch in share:
-                work, last = functools.partial(scaled_loss, micro_batch), micro_batch is share[-1]
-                if not self._fits(micro_batch, functools.partial(self.strategy.backward, work, last=last)):
-                    return micro_batch.tokens
-        return 0
+            return self._run_each(share, backward)
+
+    @contextmanager
+    def _forward(self, step: int, micro_batch: MicroBatch) -> Iterator[None]:
+        """Set the precision of a forward pass, and the draws of its dropout and LayerDrop."""
+        if dropout := self.mechanics.fast_paths.get(PerExampleDropout):
+            values = [example.value for example in micro_batch.examples]
+            positions = micro_batch.positions or range(len(values))  # a filler has none
+            dropout.begin(per_example_seed(self.seed, step), positions, values)
+        with autocast(self.device, self.mechanics.precision), self._layer_drop.at(step):
+            yield

@@ -14,6 +14,7 @@ from abreast.cluster.devices import release_memory
 from abreast.compat.torch import ddp_without_broadcasts, remove_ddp_hooks
 from abreast.options import Precision
 from abreast.parallel.layout import Layout
+from abreast.parallel.parameters import WeightTable
 from abreast.parallel.strategy import (
     ForwardWrapper,
     ModelFunction,
@@ -21,7 +22,6 @@ from abreast.parallel.strategy import (
     Strategy,
     as_collective_dtype,
 )
-from abreast.parallel.weight_table import WeightTable
 
 
 class _Anchor(torch.autograd.Function):

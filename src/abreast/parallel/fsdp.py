@@ -22,19 +22,14 @@ from abreast.parallel.packed_linear import pack_4bit_layers
 from abreast.parallel.parameters import (
     OriginalWeights,
     ParameterSpec,
+    WeightTable,
     parameter_specs,
     replace_parameters,
     set_tensor,
     undone_by,
 )
 from abreast.parallel.randomness import has_layer_drop
-from abreast.parallel.strategy import (
-    ForwardWrapper,
-    ModelFunction,
-    Strategy,
-    as_collective_dtype,
-)
-from abreast.parallel.weight_table import WeightTable
+from abreast.parallel.strategy import ForwardWrapper, ModelFunction, Strategy, as_collective_dtype
 
 _NEED_WHOLE_MATRICES = ("Adafactor", "Muon")
 
@@ -255,7 +250,7 @@ class FSDPStrategy(Strategy):
         square = nn.utils.get_total_norm([gradient.to_local() for gradient in gradients]).square()
         square = square.to(self.ranks.device)
         dist.all_reduce(square)
-        return (square / self.mesh.replicas).sqrt()
+        return (square / self.mesh.layout.replicas).sqrt()
 
     def clear_gradients(self) -> None:
         for weight in self.parameters:

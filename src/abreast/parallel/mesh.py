@@ -30,18 +30,13 @@ class Mesh:
     """The first use of a view makes its process groups, so every rank must get there at the same point."""
 
     ranks: Ranks
-    replicas: int
-    context_size: int
-
-    @classmethod
-    def of(cls, ranks: Ranks, layout: Layout) -> "Mesh":
-        return cls(ranks, layout.replicas, layout.context_parallel)
+    layout: Layout
 
     @property
     def for_weights(self) -> DeviceMesh:
         """The mesh for `fully_shard`. It has the axis `replica` only if there are several."""
-        replica = {"replica": self.replicas} if self.replicas > 1 else {}
-        return _view(self.ranks, **replica, shard=self.ranks.size // self.replicas)
+        replica = {"replica": self.layout.replicas} if self.layout.replicas > 1 else {}
+        return _view(self.ranks, **replica, shard=self.ranks.size // self.layout.replicas)
 
     @property
     def world(self) -> Axis:
@@ -50,7 +45,7 @@ class Mesh:
     @property
     def batch(self) -> Axis:
         """The ranks that get different examples."""
-        return self._step_axis("batch") if self.context_size > 1 else self.world
+        return self._step_axis("batch") if self.layout.context_parallel > 1 else self.world
 
     @property
     def context(self) -> Axis:
@@ -58,7 +53,8 @@ class Mesh:
         return self._step_axis("context")
 
     def _step_axis(self, name: str) -> Axis:
-        view = _view(self.ranks, batch=self.ranks.size // self.context_size, context=self.context_size)
+        sharing = self.layout.context_parallel
+        view = _view(self.ranks, batch=self.ranks.size // sharing, context=sharing)
         group = view.get_group(name)
         return Axis(view.get_local_rank(name), group.size(), group)
 

@@ -18,7 +18,7 @@ def _seed(*key: int) -> int:
 
 
 def seed_host_generators(*key: int) -> None:
-    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    seed = _seed(*key)
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from abreast.errors import UsageError
+from abreast.parallel.parameters import WeightTable
 from abreast.parallel.strategy import Strategy
-from abreast.parallel.weight_table import WeightTable
 
 Tensors = dict[str, torch.Tensor]
 OptimizerIndex = dict[str, dict[str, dict[str, Any]]]

@@ -20,8 +20,7 @@ from abreast.parallel.blocks import checkpoint_activations
 from abreast.parallel.gradient_hooks import hooks_held_back
 from abreast.parallel.layout import Layout
 from abreast.parallel.mesh import Mesh
-from abreast.parallel.parameters import undone_by
-from abreast.parallel.weight_table import WeightTable
+from abreast.parallel.parameters import WeightTable, undone_by
 
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 ModelFunction = Callable[[nn.Module], Any]
@@ -65,7 +64,7 @@ class Strategy(ABC):
         keep_initial_weights: bool = False,
     ) -> None:
         """Without an `optimizer` it only evaluates. `keep_initial_weights` is for `close(gather=False)`."""
-        self.model, self.ranks, self.mesh = model, ranks, Mesh.of(ranks, layout)
+        self.model, self.ranks, self.mesh = model, ranks, Mesh(ranks, layout)
         self.waiting = Stopwatch(ranks.device)
         self.parameters: list[nn.Parameter] = []
         """The trainable parameters, with those outside the model."""

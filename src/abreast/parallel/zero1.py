@@ -8,8 +8,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from abreast.errors import UsageError
 from abreast.parallel.ddp import DDPStrategy
+from abreast.parallel.parameters import WeightTable
 from abreast.parallel.strategy import OptimizerFactory
-from abreast.parallel.weight_table import WeightTable
 
 
 class Zero1Strategy(DDPStrategy):

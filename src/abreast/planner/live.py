@@ -19,11 +19,11 @@ from abreast.fast_paths.trial import with_random_matrices
 from abreast.options import Settings
 from abreast.parallel.layout import Layout
 from abreast.parallel.randomness import host_generators_kept
+from abreast.planner.dry_run import is_whole_batch
 from abreast.planner.hardware import job_hardware
-from abreast.planner.inference import inference_layout
 from abreast.planner.loads import LengthSample
-from abreast.planner.marked_batch import is_whole_batch
 from abreast.planner.plan import Plan, make_plan
+from abreast.planner.untraced import inference_layout
 from abreast.planner.workload import Workload
 from abreast.tasks.objective import Objective
 

@@ -225,9 +225,8 @@ class Estimator:
         )
         loaders = 1 if layout.strategy == "fsdp" else hardware.devices_per_node
         loading: float = 0 if is_mapped or workload.in_4bit else loaders * whole
-        if (
-            dtype and workload.in_4bit and layout.strategy == "fsdp"
-        ):  # no device has room, so the host quantizes
+        # No device has room for the model under fsdp, so the host quantizes.
+        if dtype and workload.in_4bit and layout.strategy == "fsdp":
             largest = max(math.prod(shape) for shape, _ in workload.weights.shapes)
             loading = whole + _QUANTIZING_BYTES * largest
         saving = workload.weights.trained_bytes + workload.merge_bytes

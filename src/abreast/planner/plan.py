@@ -52,20 +52,21 @@ def remedies(settings: Settings, estimator: Estimator, smallest: Layout) -> Iter
         yield f"leaving {' and '.join(held)} to the plan, which would use {_named(layout)}{caveat}"
         return
 
-    per_device = settings.batch_size_per_device
+    def fitting_on(other: Hardware) -> Layout | None:
+        per_device = settings.batch_size_per_device
+        batch_size = per_device * other.devices if per_device else estimator.batch_size
+        return fastest_fitting(free, replace(estimator, hardware=other, batch_size=batch_size))
+
     for nodes, other in itertools.product(sorted({1, hardware.nodes}), hardware.larger()):
         other = replace(other, nodes=nodes)
-        batch_size = per_device * other.devices if per_device else estimator.batch_size
-        if layout := fastest_fitting(free, replace(estimator, hardware=other, batch_size=batch_size)):
+        if layout := fitting_on(other):
             where = f"{nodes} x {other.name}" if nodes > 1 else other.name
             yield f"{where} ({other.devices} {'GPUs' if other.devices > 1 else 'GPU'}), with {_named(layout)}"
             break
 
     if smallest.context_parallel > 1:  # one example is too long, so more devices would each hold less of it
         for nodes in (2 * hardware.nodes, 4 * hardware.nodes):
-            more = replace(hardware, nodes=nodes)
-            batch_size = per_device * more.devices if per_device else estimator.batch_size
-            if layout := fastest_fitting(free, replace(estimator, hardware=more, batch_size=batch_size)):
+            if layout := fitting_on(replace(hardware, nodes=nodes)):
                 yield f"{nodes} such machines (--nodes {nodes}), with {_named(layout)}"
                 break
 
@@ -308,11 +309,9 @@ def _why_shared(settings: Settings, estimator: Estimator, layout: Layout) -> str
     if settings.context_parallel:
         return "as given"
     if layout.context_parallel == 1:
-        return (
-            "not needed"
-            if estimator.fits(layout)
-            else estimator.context_obstacle(2) or "it would not suffice"
-        )
+        if estimator.fits(layout):
+            return "not needed"
+        return estimator.context_obstacle(2) or "it would not suffice"
     width, recomputes = estimator.workload.width, settings.activation_checkpointing is not False
     alone = replace(layout, context_parallel=1, replicas=1, whole_gradients=False)
     alone = replace(alone, activation_checkpointing=recomputes)

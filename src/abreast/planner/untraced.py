@@ -1,7 +1,8 @@
-"""Estimates the memory of a user's own loop from the weights alone, since its data is not known ahead."""
+"""Chooses a layout from the weights alone: for a user's loop, whose data is not known, and for inference."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import nn
 
@@ -9,28 +10,32 @@ from abreast.cluster.ranks import Ranks
 from abreast.errors import UsageError
 from abreast.options import Settings, StrategyName
 from abreast.parallel.layout import Layout
-from abreast.planner.choice import candidates, choose_layout
+from abreast.planner.choice import allowed_strategies, candidates, choose_layout
 from abreast.planner.hardware import Hardware, job_hardware
 from abreast.planner.memory import state_bytes
 from abreast.planner.plan import gib
-from abreast.planner.workload import ADAM_COPIES, Weights
+from abreast.planner.workload import ADAM_COPIES, NF4_BYTES, Weights
 
-SHARE_FOR_STATE = 0.7
+_SHARE_FOR_STATE = 0.7
 """The rest of a device's memory is left to activations and the runtime."""
 _SHARDED_TOKENS = 4096
 """Under `fsdp` a step that runs out of memory cannot be redone, so its budget starts low."""
+_BLOCKS_GATHERED = 2
+_LEAST_STATES = 6
+"""The hidden states that a layer holds at once for each token, at the least."""
 
 
 @dataclass(frozen=True)
 class UntracedEstimator:
     hardware: Hardware
     weights: Weights
+    why_rows_stay_whole: str | None = "the loop has its own collate and loss"
 
     def tokens_per_group(self, sharing: int) -> float:
         return sharing
 
     def context_obstacle(self, sharing: int) -> str | None:
-        return "the loop has its own collate and loss"
+        return self.why_rows_stay_whole
 
     def is_worth_sharing(self, sharing: int) -> bool:
         return False
@@ -46,7 +51,7 @@ class UntracedEstimator:
         return sum(state_bytes(self.weights, self.weights.nbytes, optimizer_copies, layout, devices))
 
     def fits(self, layout: Layout) -> bool:
-        return self.total_bytes(layout) <= SHARE_FOR_STATE * self.hardware.capacity_bytes
+        return self.total_bytes(layout) <= _SHARE_FOR_STATE * self.hardware.capacity_bytes
 
 
 def layout_from_weights(model: nn.Module, settings: Settings, ranks: Ranks) -> tuple[Layout, list[str]]:
@@ -68,3 +73,63 @@ def layout_from_weights(model: nn.Module, settings: Settings, ranks: Ranks) -> t
     if layout != candidates(settings, estimator)[0]:
         return layout, [f"Using strategy {layout.strategy} to save memory: {state}."]
     return layout, []
+
+
+def inference_layout(
+    model: Any, settings: Settings, hardware: Hardware, longest: int = 0
+) -> tuple[Layout, str]:
+    """For a model that does not train, return whole copies if they fit and otherwise shards, with the reason.
+
+    `model` may have no weights. `longest` is the tokens of the longest sequence that it will get.
+    """
+    weights = Weights.of(model)
+    size, each = float(weights.nbytes), weights.nbytes / max(1, weights.everything.total)
+    if settings.load_in_4bit:
+        size -= (each - NF4_BYTES) * weights.quantizable
+    gathered = each * (weights.outside_blocks.total + _BLOCKS_GATHERED * weights.largest_block.total)
+    shards = 0 if settings.cpu_offload and hardware.kind.is_gpu else size / hardware.devices
+    # The workers, which have the task, refuse to share rows where that does not suit it.
+    estimator = UntracedEstimator(hardware, weights, why_rows_stay_whole=None)
+    needs: dict[StrategyName, float] = {}
+    for allowed in allowed_strategies(settings, estimator):
+        needs |= {"fsdp": shards + gathered} if allowed == "fsdp" else {"ddp": size}
+    capacity = hardware.capacity_bytes
+    roomy = (name for name, needed in needs.items() if needed <= _SHARE_FOR_STATE * capacity)
+    strategy = next(roomy, min(needs, key=needs.__getitem__))
+    taken = f"take {gib(needs[strategy])} of each device's {gib(capacity)}"
+    if needs[strategy] > capacity:
+        raise UsageError(
+            f"The model does not fit: under {strategy}, its weights alone {taken}. "
+            "Use more devices with strategy auto, or cpu_offload."
+        )
+    sharing = settings.context_parallel or 1
+    if longest:
+        _require_room_for_row(model, longest, sharing * (capacity - needs[strategy]))
+    budget = settings.micro_batch_tokens or next(estimator.budgets(strategy, sharing))
+    spread = "sharded weights" if strategy == "fsdp" else "whole weights"
+    shared = f"; {sharing} devices share the tokens of each row" if sharing > 1 else ""
+    layout = Layout(strategy, budget, cpu_offload=settings.cpu_offload, context_parallel=sharing)
+    return layout, f"{spread} {taken}{shared}"
+
+
+def _require_room_for_row(model: Any, longest: int, room: float) -> None:
+    """Refuse a row that cannot fit, since cutting it would make the result depend on the device."""
+    config = model.config.get_text_config()
+    # Without a fused kernel, or with T5's bias, a layer holds two figures for each pair of tokens.
+    is_square = config._attn_implementation == "eager" or hasattr(config, "relative_attention_num_buckets")
+    per_pair = 2 * getattr(config, "num_attention_heads", 0) * is_square
+    per_token = _LEAST_STATES * getattr(config, "hidden_size", 0)
+    size = next(model.parameters()).element_size()
+
+    def least_bytes(tokens: int) -> int:
+        return size * tokens * (per_token + per_pair * tokens)
+
+    if least_bytes(longest) > room:
+        shorter = longest
+        while shorter > 2 and least_bytes(shorter) > room / 4:
+            shorter //= 2
+        targets = f" and --max_target_length {shorter}" * config.is_encoder_decoder
+        raise UsageError(
+            f"The longest row has {longest:,} tokens and needs at least {gib(least_bytes(longest))}, where "
+            f"the weights leave {gib(room)}. To cut such rows, give --max_length {shorter}{targets}."
+        )
