@@ -12,7 +12,7 @@ from abreast.data.table import quote_list
 from abreast.errors import UsageError
 from abreast.options import Settings
 from abreast.planner.hardware import Hardware
-from abreast.planner.inference import inference_layout
+from abreast.planner.untraced import inference_layout
 from abreast.run.objects import UserObjects
 from abreast.run.prepare import quiet_libraries
 from abreast.run.rebuild import initial_model, rebuild_task, settings_for, stored_metadata, trained_model
