@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from abreast.checkpoints import open_store
-from abreast.checkpoints.finding import ENGINE, Notify, newest_checkpoint, newest_of_nodes
+from abreast.checkpoints.finding import ENGINE, newest_checkpoint, newest_of_nodes
 from abreast.checkpoints.locks import held_by_each_node, process_owner
 from abreast.checkpoints.manager import CheckpointManager
 from abreast.checkpoints.store import CheckpointStore
@@ -20,19 +20,20 @@ from abreast.cluster.ranks import Ranks
 from abreast.cluster.signals import defer_stops, stop_signal
 from abreast.engine.state import EngineState
 from abreast.errors import UsageError
+from abreast.notices import logger
 
 _CHECKPOINTS_KEPT = 2
 """The newest, and one to fall back on."""
 
 
 class Checkpointer:
-    """Does what the Engine's methods for checkpoints say. Every rank makes the same calls.
+    """Saves and resumes an Engine, in any number of folders. Every rank makes the same calls.
 
     It saves only in a folder that it has resumed from, or has found empty.
     """
 
-    def __init__(self, state: EngineState, notify: Notify) -> None:
-        self._state, self._ranks, self._notify = state, state.strategy.ranks, notify
+    def __init__(self, state: EngineState) -> None:
+        self._state, self._ranks = state, state.strategy.ranks
         self._managers: dict[str, CheckpointManager] = {}
         self._locks: dict[str, _StoreLock] = {}
         self._claimed: set[str] = set()
@@ -52,14 +53,14 @@ class Checkpointer:
         manager, own, refusal = self._manager(uri), None, None
         if self._ranks.local_rank == 0:
             try:
-                own = newest_checkpoint(manager.store, ENGINE, self._notify)
+                own = newest_checkpoint(manager.store, ENGINE)
             except UsageError as error:
                 refusal = error
         if refusals := [each for each in self._ranks.gather(refusal) if each]:
             raise refusals[0]
         if start := newest_of_nodes(manager.store, own, self._ranks.gather):
             manager.restore(start)
-            self._notify(f"Resuming from step {start.step:,} ({start.where}).")
+            logger.info(f"Resuming from step {start.step:,} ({start.where}).")
         manager.claim(after_step=start.step if start else -1)
         self._claimed.add(uri)
         self._loop_state = start.state["loop"]["state"] if start else {}
@@ -76,7 +77,7 @@ class Checkpointer:
         if self._on_signal and self._ranks.any_rank([stop_signal() is not None])[0]:
             uri, loop_state = self._on_signal
             self.save(uri, loop_state() if loop_state else self._loop_state)
-            self._notify(f"Stopped after step {self._state.progress.steps:,}, which is saved.")
+            logger.info(f"Stopped after step {self._state.progress.steps:,}, which is saved.")
             raise SystemExit(128 + next(filter(None, self._ranks.gather(stop_signal()))))
 
     def unlock(self) -> None:

@@ -3,7 +3,6 @@
 import copy
 import functools
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,7 +28,8 @@ from abreast.errors import UsageError
 from abreast.models.any_module import save_weights
 from abreast.models.float16 import refuse_trained_float16
 from abreast.models.model_object import require_plain_module
-from abreast.options import resolve
+from abreast.notices import logger
+from abreast.options import resolve_quietly
 from abreast.parallel.randomness import epoch_order
 from abreast.parallel.state import load_full_state_dict
 from abreast.parallel.strategy import OptimizerFactory, strategy_class
@@ -88,7 +88,6 @@ class Engine:
         keep_initial_weights: bool = False,
     ) -> None:
         _require_factories(optimizer, scheduler)
-        self.on_notice: Callable[[str], None] = _print_notice
         options = {
             "batch_size": batch_size,
             "shuffle": shuffle,
@@ -101,9 +100,9 @@ class Engine:
             "cpu_offload": cpu_offload,
             "memory_limit": memory_limit,
         }
-        self._settings = settings = resolve(
+        self._settings = settings = resolve_quietly(
             options, {} if ddp_timeout is None else {"ddp_timeout": ddp_timeout}
-        )[0]
+        )
         set_ddp_timeout(settings.given_ddp_timeout)
         self._ranks = ranks = join_ranks()
         self._model, self._collate, self._length = model, collate, length
@@ -128,16 +127,14 @@ class Engine:
         """The call that comes next in a step. None while one of them runs."""
         self._step: Step
         self._summed: SummedStep
-        self._checkpointer = Checkpointer(self.state, self._notify)
+        self._checkpointer = Checkpointer(self.state)
         ranks.barrier()
 
     def _choose_mechanics(self, model: nn.Module, *, trains: bool) -> Mechanics:
         require_plain_module(model)
         if trains:
             refuse_trained_float16(model)
-        mechanics, notices = mechanics_for_loop(model, self._settings, self._ranks, trains)
-        self._notify(*notices)
-        return mechanics
+        return mechanics_for_loop(model, self._settings, self._ranks, trains)
 
     @property
     def rank(self) -> int:
@@ -221,7 +218,7 @@ class Engine:
         if self.runner.layout != layout:
             budget = f"micro_batch_tokens {self.runner.layout.micro_batch_tokens}"
             budget += " and no CUDA graphs" * layout.graph_pool
-            self._notify(f"Step {number} ran out of memory, and was redone with {budget}.")
+            logger.warning(f"Step {number} ran out of memory, and was redone with {budget}.")
 
     def finish_step(
         self,
@@ -356,14 +353,6 @@ class Engine:
         data = LazyExamples(examples, length or self._length)
         data.require_same_on_all(self._ranks)
         return data
-
-    def _notify(self, *notices: str) -> None:
-        for notice in notices if self.rank == 0 else ():
-            self.on_notice(notice)
-
-
-def _print_notice(notice: str) -> None:
-    print(f"abreast: {notice}", file=sys.stderr)
 
 
 def _require_factories(optimizer: Any, scheduler: Any) -> None:
