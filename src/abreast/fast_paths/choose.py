@@ -10,6 +10,7 @@ from abreast.compat.torch import is_compiled
 from abreast.fast_paths.base import FastPath, FastPaths, Setup
 from abreast.fast_paths.chunked_loss import ChunkedLoss
 from abreast.fast_paths.compiled import Compiled
+from abreast.fast_paths.context_parallel import ContextParallel, refusal
 from abreast.fast_paths.cuda_graphs import CudaGraphs
 from abreast.fast_paths.fused_norms import FusedNorms
 from abreast.fast_paths.in_place_gradients import InPlaceEmbeddings, InPlaceGradients
@@ -26,6 +27,8 @@ from abreast.fast_paths.repeated_key_heads import RepeatedKeyHeads
 from abreast.fast_paths.skip_unread_tokens import SkipUnreadTokens
 from abreast.fast_paths.trial import Candidate, Mismatch, Trial
 from abreast.fast_paths.unpadded import Unpadded
+from abreast.parallel.context import RowShare
+from abreast.parallel.mesh import Mesh
 
 ALL_PATHS: list[Candidate] = [
     RepeatedKeyHeads(),
@@ -78,7 +81,23 @@ def verified_fast_paths(setup: Setup, ranks: Ranks) -> FastPaths:
             paths = outcomes[0].added_to(paths)
     del trial
     release_memory(ranks.device)
-    return paths
+    return _with_shared_rows(setup, ranks, paths) if setup.layout.context_parallel > 1 else paths
+
+
+def _with_shared_rows(setup: Setup, ranks: Ranks, earlier: FastPaths) -> FastPaths:
+    """Add `ContextParallel`, or refuse the run, since the layout cannot do without it."""
+    path = ContextParallel(RowShare(*Mesh(ranks, setup.layout).context))
+    reason = path.unsupported_reason(setup, earlier)
+    if not reason and ranks.rank == 0:  # before sharding, only it has weights and buffers
+        try:
+            with seeded(ranks.device, 0):
+                path.verify(Trial(setup, ranks.device), earlier)
+        except Mismatch as mismatch:
+            reason = f"the model does not work on part of a row, where its trial gave {mismatch}"
+    if reason := ranks.gather(reason)[0]:
+        raise refusal(setup.layout.context_parallel, reason)
+    release_memory(ranks.device)
+    return earlier.using(path)
 
 
 def _wish(path: Candidate, setup: Setup) -> bool | str:

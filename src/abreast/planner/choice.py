@@ -1,37 +1,20 @@
 """Chooses the fastest layout that fits, for `abreast.train` and for a user's own loop."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Protocol
 
 from abreast.errors import UsageError
 from abreast.fast_paths.context_parallel import refusal
 from abreast.fast_paths.cuda_graphs import layout_obstacle
 from abreast.options import Settings, StrategyName
 from abreast.parallel.layout import Layout
-from abreast.planner.hardware import Hardware
-from abreast.planner.workload import Weights
+from abreast.planner.memory import Estimator, UntracedEstimator
 
 _CHECKPOINTING_SLOWDOWN = 4 / 3
 _MOST_LEFT_BY_SHARING = 0.9
 _SLOWER_BETWEEN_NODES = 3
 _SHARING_SLOWDOWN = 0.2
 """What the all-to-alls add to the computing, if all of a row's tokens go to other devices."""
-
-
-class MemoryModel(Protocol):
-    """What the choice needs to know of a run: `Estimator` has traced it, and `UntracedEstimator` has not."""
-
-    @property
-    def hardware(self) -> Hardware: ...
-    @property
-    def weights(self) -> Weights: ...
-    def tokens_per_group(self, sharing: int) -> float: ...
-    def context_obstacle(self, sharing: int) -> str | None: ...
-    def is_worth_sharing(self, sharing: int) -> bool: ...
-    def budgets(self, strategy: StrategyName, sharing: int = 1) -> Iterator[int]: ...
-    def total_bytes(self, layout: Layout) -> float: ...
-    def fits(self, layout: Layout) -> bool: ...
+MemoryModel = Estimator | UntracedEstimator
 
 
 def choose_layout(settings: Settings, estimator: MemoryModel) -> tuple[Layout, bool]:

@@ -9,7 +9,7 @@ from abreast.cluster.devices import DTYPES
 from abreast.options import Precision, Settings, StrategyName
 from abreast.parallel.layout import Layout
 from abreast.planner.hardware import GIB, Hardware, process_bytes
-from abreast.planner.workload import NF4_BYTES, Weights, Workload
+from abreast.planner.workload import ADAM_COPIES, NF4_BYTES, Weights, Workload
 from abreast.tasks.generation import GeneratingTask
 
 _QUANTIZING_BYTES = 16
@@ -21,6 +21,10 @@ _LEAST_SHARE = 1 / 32
 """Of an ample micro-batch."""
 _GRAPH_POOL = 1.25
 """The pool of CUDA graphs, in passes. It stays reserved beside a warm-up, an evaluation or an odd batch."""
+SHARE_FOR_STATE = 0.7
+"""The rest of a device's memory is left to activations and the runtime."""
+_SHARDED_TOKENS = 4096
+"""Under `fsdp` a step that runs out of memory cannot be redone, so its budget starts low."""
 
 
 def should_trim_heap(settings: Settings, layout: Layout) -> bool:
@@ -262,3 +266,34 @@ class Estimator:
         if not hardware.kind.is_gpu:
             return self.memory(layout).total + copy <= hardware.capacity_bytes
         return self.host_bytes(layout) + hardware.devices_per_node * copy <= (hardware.host_bytes or math.inf)
+
+
+@dataclass(frozen=True)
+class UntracedEstimator:
+    """Goes by the weights alone, where `Estimator` traces a pass."""
+
+    hardware: Hardware
+    weights: Weights
+    why_rows_stay_whole: str | None = "the loop has its own collate and loss"
+
+    def tokens_per_group(self, sharing: int) -> float:
+        return sharing
+
+    def context_obstacle(self, sharing: int) -> str | None:
+        return self.why_rows_stay_whole
+
+    def is_worth_sharing(self, sharing: int) -> bool:
+        return False
+
+    def budgets(self, strategy: StrategyName, sharing: int = 1) -> Iterator[int]:
+        ample = self.hardware.kind.ample_micro_batch_tokens
+        yield sharing * min(ample, _SHARDED_TOKENS) if strategy == "fsdp" else ample
+
+    def total_bytes(self, layout: Layout, optimizer_copies: float = ADAM_COPIES) -> float:
+        if layout.cpu_offload and self.hardware.kind.is_gpu:
+            return 0
+        devices = self.hardware.devices
+        return sum(state_bytes(self.weights, self.weights.nbytes, optimizer_copies, layout, devices))
+
+    def fits(self, layout: Layout) -> bool:
+        return self.total_bytes(layout) <= SHARE_FOR_STATE * self.hardware.capacity_bytes

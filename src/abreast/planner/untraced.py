@@ -1,7 +1,6 @@
 """Chooses a layout from the weights alone: for a user's loop, whose data is not known, and for inference."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -13,46 +12,13 @@ from abreast.options import Settings, StrategyName
 from abreast.parallel.layout import Layout
 from abreast.planner.choice import allowed_strategies, candidates, choose_layout
 from abreast.planner.hardware import Hardware, job_hardware
-from abreast.planner.memory import state_bytes
+from abreast.planner.memory import SHARE_FOR_STATE, UntracedEstimator
 from abreast.planner.plan import gib
-from abreast.planner.workload import ADAM_COPIES, NF4_BYTES, Weights
+from abreast.planner.workload import NF4_BYTES, Weights
 
-_SHARE_FOR_STATE = 0.7
-"""The rest of a device's memory is left to activations and the runtime."""
-_SHARDED_TOKENS = 4096
-"""Under `fsdp` a step that runs out of memory cannot be redone, so its budget starts low."""
 _BLOCKS_GATHERED = 2
 _LEAST_STATES = 6
 """The hidden states that a layer holds at once for each token, at the least."""
-
-
-@dataclass(frozen=True)
-class UntracedEstimator:
-    hardware: Hardware
-    weights: Weights
-    why_rows_stay_whole: str | None = "the loop has its own collate and loss"
-
-    def tokens_per_group(self, sharing: int) -> float:
-        return sharing
-
-    def context_obstacle(self, sharing: int) -> str | None:
-        return self.why_rows_stay_whole
-
-    def is_worth_sharing(self, sharing: int) -> bool:
-        return False
-
-    def budgets(self, strategy: StrategyName, sharing: int = 1) -> Iterator[int]:
-        ample = self.hardware.kind.ample_micro_batch_tokens
-        yield sharing * min(ample, _SHARDED_TOKENS) if strategy == "fsdp" else ample
-
-    def total_bytes(self, layout: Layout, optimizer_copies: float = ADAM_COPIES) -> float:
-        if layout.cpu_offload and self.hardware.kind.is_gpu:
-            return 0
-        devices = self.hardware.devices
-        return sum(state_bytes(self.weights, self.weights.nbytes, optimizer_copies, layout, devices))
-
-    def fits(self, layout: Layout) -> bool:
-        return self.total_bytes(layout) <= _SHARE_FOR_STATE * self.hardware.capacity_bytes
 
 
 def layout_from_weights(model: nn.Module, settings: Settings, ranks: Ranks) -> Layout:
@@ -95,7 +61,7 @@ def inference_layout(
     for allowed in allowed_strategies(settings, estimator):
         needs |= {"fsdp": shards + gathered} if allowed == "fsdp" else {"ddp": size}
     capacity = hardware.capacity_bytes
-    roomy = (name for name, needed in needs.items() if needed <= _SHARE_FOR_STATE * capacity)
+    roomy = (name for name, needed in needs.items() if needed <= SHARE_FOR_STATE * capacity)
     strategy = next(roomy, min(needs, key=needs.__getitem__))
     taken = f"take {gib(needs[strategy])} of each device's {gib(capacity)}"
     if needs[strategy] > capacity:
