@@ -104,7 +104,7 @@ def attempt_for(workload: Workload, mechanics: dict, folder: Path) -> Attempt:
 
 def train_ours(attempt: Attempt, counter: StepCounter) -> None:
     loop = TrainingRun(attempt, lambda _: None)
-    paths = loop.engine.runner.mechanics.fast_paths
+    paths = loop.engine.runner.execution.fast_paths
     assert not paths.notices, paths.notices
     loop.hooks.append(with_abreast._ClockHook(counter))
     loop.run()

@@ -96,11 +96,11 @@ def fresh(step):
 @contextmanager
 def off(loop, name):
     runner = loop.engine.runner
-    paths = runner.mechanics.fast_paths.without(name, "to compare")
+    paths = runner.execution.fast_paths.without(name, "to compare")
     if name == "per_example_dropout":  # which has also taken over the unpadded row's attention
         paths = paths.using(replace(paths.get(Unpadded), attend=None))
     with (
-        mock.patch.object(runner, "mechanics", replace(runner.mechanics, fast_paths=paths)),
+        mock.patch.object(runner, "execution", replace(runner.execution, fast_paths=paths)),
         mock.patch.object(loop.task, "fast_paths", paths),
     ):
         yield

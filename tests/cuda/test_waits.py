@@ -95,7 +95,7 @@ def test_a_step_does_not_wait(name, padded, tmp_path):
     ):
         loop = loop_after_a_step(name, tmp_path)
     assert (loop.engine.fast_paths["unpadded"] is True) != padded
-    assert not loop.engine.runner.mechanics.fast_paths.notices
+    assert not loop.engine.runner.execution.fast_paths.notices
 
     with no_waits():
         result = take_step(loop, 1)

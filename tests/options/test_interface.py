@@ -99,7 +99,7 @@ def test_the_engine_is_frozen():
     assert arguments(abreast.Engine) == (
         "model optimizer loss collate batch_size length scheduler shuffle max_grad_norm seed precision "
         "strategy micro_batch_tokens activation_checkpointing cpu_offload memory_limit "
-        "ddp_timeout keep_initial_weights mechanics"
+        "ddp_timeout keep_initial_weights"
     )
     assert " ".join(name for name in vars(abreast.Engine) if not name.startswith("_")) == (
         "rank devices device optimizer epoch fast_paths steps train_step begin_step backward finish_step "

@@ -11,7 +11,7 @@ from support.running import on_ranks
 from torch import nn
 
 from abreast import Engine, JobError
-from abreast.engine.mechanics import Mechanics
+from abreast.engine.execution_config import ExecutionConfig
 from abreast.fast_paths.base import FastPaths
 from abreast.parallel.layout import Layout
 
@@ -24,8 +24,8 @@ def observe():
         model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
 
         class Given(Engine):  # so that fp16 runs on a CPU too
-            def _choose_mechanics(self, model, trains):
-                return Mechanics(precision, Layout("ddp", micro_batch_tokens), FastPaths())
+            def _choose_execution(self, model, trains):
+                return ExecutionConfig(precision, Layout("ddp", micro_batch_tokens), FastPaths())
 
         return model, Given(
             model,

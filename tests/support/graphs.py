@@ -41,7 +41,7 @@ class RecordingPool:
         self.device = device
 
     @staticmethod
-    def obstacle(is_gpu):
+    def unsupported_reason(is_gpu):
         return None
 
     def capture(self, function):

@@ -11,7 +11,7 @@ from support.running import job_for
 
 import abreast
 from abreast.cluster.devices import DeviceKind
-from abreast.engine.mechanics import Mechanics
+from abreast.engine.execution_config import ExecutionConfig
 from abreast.fast_paths.choose import verified_fast_paths
 from abreast.models.loading import build_model
 from abreast.parallel.layout import Layout
@@ -72,9 +72,13 @@ def test_each_example_has_the_loss_that_it_has_alone(tmp_path, name, layout):
 
 def engine_for(job, model, paths):
     task = job.task.using(paths)
-    mechanics = Mechanics("fp32", Layout("ddp", 640), paths)
-    parts = {"loss": task.loss, "collate": task.collate, "length": task.size, "mechanics": mechanics}
-    return task, abreast.Engine(model, optimizer=lambda weights: torch.optim.SGD(weights, 0), **parts)
+
+    class EngineOnPaths(abreast.Engine):
+        def _choose_execution(self, model, trains):
+            return ExecutionConfig("fp32", Layout("ddp", 640), paths)
+
+    parts = {"loss": task.loss, "collate": task.collate, "length": task.size}
+    return task, EngineOnPaths(model, optimizer=lambda weights: torch.optim.SGD(weights, 0), **parts)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ class GraphPool:
         self._handle, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     @staticmethod
-    def obstacle(is_gpu: bool) -> str | None:
+    def unsupported_reason(is_gpu: bool) -> str | None:
         return None if is_gpu else "it needs a GPU"
 
     def capture(self, function: Callable[[], None]) -> Callable[[], None]:

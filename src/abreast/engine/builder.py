@@ -8,7 +8,7 @@ from torch import nn
 
 from abreast.cluster.ranks import join_ranks
 from abreast.engine.engine import Engine
-from abreast.engine.mechanics import Mechanics
+from abreast.engine.execution_config import ExecutionConfig
 from abreast.engine.passes import Collate
 from abreast.fast_paths.base import RemainingRun
 from abreast.options import Precision
@@ -52,7 +52,7 @@ class PlannedEngine(Engine, Generic[ObjectiveT]):
             splitter = Splitter(ranks.size, layout.micro_batch_tokens, fixed_cost)
             remaining = RemainingRun(ahead.examples, batch_size, ahead.steps, ahead.mean_tokens, splitter)
             setup = replace(setup, remaining=remaining)
-        self._planned = Mechanics.verified(setup, ranks)
+        self._planned = ExecutionConfig.verified(setup, ranks)
         self.objective = objective = objective.using(self._planned.fast_paths)
         following = {"loss": objective.training_loss, "collate": objective.collate, "length": objective.size}
         super().__init__(model, batch_size=batch_size, **{"optimizer": None, **following, **options})
@@ -62,5 +62,5 @@ class PlannedEngine(Engine, Generic[ObjectiveT]):
         """Make the batches of later steps with this, as a source does that reads them ahead."""
         self._collate = collate
 
-    def _choose_mechanics(self, model: nn.Module, *, trains: bool) -> Mechanics:
+    def _choose_execution(self, model: nn.Module, *, trains: bool) -> ExecutionConfig:
         return self._planned

@@ -20,7 +20,7 @@ from abreast.cluster.ranks import join_ranks
 from abreast.cluster.timeouts import set_ddp_timeout
 from abreast.engine.checkpointer import Checkpointer
 from abreast.engine.examples import LazyExample, LazyExamples, Length
-from abreast.engine.mechanics import Mechanics, mechanics_for_loop
+from abreast.engine.execution_config import ExecutionConfig, execution_config_for_loop
 from abreast.engine.passes import Collate
 from abreast.engine.state import EngineState
 from abreast.engine.step import Loss, StepRunner, SummedStep, checked_loss
@@ -110,16 +110,16 @@ class Engine:
         ranks.require_exchange()
         self._within_limit = functools.partial(limited_memory, ranks.device, settings.memory_limit)
         with self._within_limit():
-            mechanics = self._choose_mechanics(model, trains=optimizer is not None)
-            self._strategy = strategy_class(mechanics.layout)(
-                model, ranks, mechanics.layout, mechanics.precision, optimizer, keep_initial_weights
+            execution = self._choose_execution(model, trains=optimizer is not None)
+            self._strategy = strategy_class(execution.layout)(
+                model, ranks, execution.layout, execution.precision, optimizer, keep_initial_weights
             )
-        self.runner = StepRunner(self._strategy, mechanics, settings.max_grad_norm, settings.seed)
+        self.runner = StepRunner(self._strategy, execution, settings.max_grad_norm, settings.seed)
         self.state = EngineState(
             self._strategy,
             scheduler(self.optimizer) if scheduler else None,
             self.runner.loss_scale,
-            mechanics.precision,
+            execution.precision,
             settings.model_dump(include={"batch_size", "shuffle", "seed"}),
         )
         self._has_stepped = False
@@ -130,11 +130,11 @@ class Engine:
         self._checkpointer = Checkpointer(self.state)
         ranks.barrier()
 
-    def _choose_mechanics(self, model: nn.Module, *, trains: bool) -> Mechanics:
+    def _choose_execution(self, model: nn.Module, *, trains: bool) -> ExecutionConfig:
         require_plain_module(model)
         if trains:
             refuse_trained_float16(model)
-        return mechanics_for_loop(model, self._settings, self._ranks, trains)
+        return execution_config_for_loop(model, self._settings, self._ranks, trains)
 
     @property
     def rank(self) -> int:
@@ -162,7 +162,7 @@ class Engine:
     @property
     def fast_paths(self) -> dict[str, bool | str]:
         """For each fast path True, or the reason why it is not used."""
-        return self.runner.mechanics.fast_paths.as_json()
+        return self.runner.execution.fast_paths.as_json()
 
     def steps(self, examples: Sequence[Any], epoch: int = 0) -> Iterator[Step]:
         """Yield the epoch's steps, for `train_step`. After `load_checkpoint`, only those that are left."""

@@ -11,7 +11,7 @@ from abreast.cluster.devices import autocast, is_out_of_memory, release_memory, 
 from abreast.cluster.heartbeat import note_progress
 from abreast.cluster.host_copies import on_host
 from abreast.engine.examples import LazyExample
-from abreast.engine.mechanics import Mechanics
+from abreast.engine.execution_config import ExecutionConfig
 from abreast.fast_paths.cuda_graphs import CudaGraphs, GraphRunner
 from abreast.parallel.layout import OutOfMemoryError
 from abreast.parallel.splitting import Splitter, equalize_counts, padded_tokens
@@ -33,9 +33,9 @@ class MicroBatch(NamedTuple):
 class PassRunner:
     """What training and evaluation share, and `map`, which is an evaluation."""
 
-    def __init__(self, strategy: Strategy, mechanics: Mechanics) -> None:
+    def __init__(self, strategy: Strategy, execution: ExecutionConfig) -> None:
         self.strategy, self.ranks, self.device = strategy, strategy.ranks, strategy.ranks.device
-        self.mechanics, self.layout = mechanics, mechanics.layout
+        self.execution, self.layout = execution, execution.layout
         """The layout's token budget falls when a pass runs out of memory."""
         self._graphs: GraphRunner | None = None
         self._fixed_cost = self.ranks.kind.micro_batch_cost(
@@ -87,8 +87,8 @@ class PassRunner:
         self._turn_off_graphs(f"{what} ran out of memory, so its pool was given up")
 
     def _turn_off_graphs(self, reason: str) -> None:
-        if CudaGraphs in (paths := self.mechanics.fast_paths):
-            self.mechanics = replace(self.mechanics, fast_paths=paths.without(CudaGraphs.name, reason))
+        if CudaGraphs in (paths := self.execution.fast_paths):
+            self.execution = replace(self.execution, fast_paths=paths.without(CudaGraphs.name, reason))
             self.free_graphs()
 
     def local_micro_batches(self, examples: Sequence[LazyExample]) -> list[MicroBatch]:
@@ -125,7 +125,7 @@ class PassRunner:
         def apply(micro_batch: MicroBatch) -> None:
             note_progress(step=False)  # a long evaluation is no hang
             batch = self._collated(micro_batch, collate)
-            with autocast(self.device, self.mechanics.precision):
+            with autocast(self.device, self.execution.precision):
                 result = self.strategy.run(lambda model: on_host(function(model, batch)))
             if indices := [start + position for position in micro_batch.positions]:
                 results.append((indices, result))
@@ -133,7 +133,7 @@ class PassRunner:
                 after_each(indices)
 
         self.strategy.set_training(False)
-        with self.mechanics.fast_paths.applied(self.strategy.model):
+        with self.execution.fast_paths.applied(self.strategy.model):
             while start < len(examples):
                 share = self.local_micro_batches(
                     [examples[i] for i in range(start, min(start + per_round, len(examples)))]

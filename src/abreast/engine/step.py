@@ -12,8 +12,8 @@ from torch import nn
 from abreast.cluster.devices import autocast, seeded
 from abreast.cluster.stopwatch import Stopwatch
 from abreast.engine.examples import LazyExample
+from abreast.engine.execution_config import ExecutionConfig
 from abreast.engine.gradient_cache import GradientCache, StepLoss
-from abreast.engine.mechanics import Mechanics
 from abreast.engine.passes import Collate, MicroBatch, PassRunner
 from abreast.errors import UsageError
 from abreast.fast_paths.accumulator import GradientAccumulator
@@ -60,10 +60,12 @@ class SummedStep(NamedTuple):
 
 
 class StepRunner(PassRunner):
-    def __init__(self, strategy: Strategy, mechanics: Mechanics, max_grad_norm: float, seed: int) -> None:
-        super().__init__(strategy, mechanics)
+    def __init__(
+        self, strategy: Strategy, execution: ExecutionConfig, max_grad_norm: float, seed: int
+    ) -> None:
+        super().__init__(strategy, execution)
         self.max_grad_norm, self.seed = max_grad_norm, seed
-        self.loss_scale = LossScale(mechanics.precision, self.device)
+        self.loss_scale = LossScale(execution.precision, self.device)
         self.stopwatch = Stopwatch(self.device)
         self._layer_drop = LayerDrop(strategy.model, seed)
         self.statistics = 0
@@ -76,7 +78,7 @@ class StepRunner(PassRunner):
         model: Any = self.strategy.model
         if thawed := [name for name in table.trainable if name not in self.strategy.table.trainable]:
             refuse_trained_float16(model)
-            if ChunkedLoss in self.mechanics.fast_paths and trains_after(
+            if ChunkedLoss in self.execution.fast_paths and trains_after(
                 model.get_output_embeddings(), model
             ):
                 raise UsageError(
@@ -180,7 +182,7 @@ class StepRunner(PassRunner):
             with self._forward(step, micro_batch):
                 self.strategy.run(lambda model: cache.add(model, batch, micro_batch.positions))
 
-        with self.mechanics.fast_paths.applied(self.strategy.model):
+        with self.execution.fast_paths.applied(self.strategy.model):
             too_large = self._least_too_large(self._run_each(share, represent))
         if not too_large:
             cache.differentiate(self.ranks)
@@ -197,12 +199,12 @@ class StepRunner(PassRunner):
         """Run the micro-batches that fit a CUDA graph. Return the others, and the tokens of one too large."""
         if self.strategy.outside:
             self._turn_off_graphs("the optimizer holds weights from outside the model")
-        paths, others = self.mechanics.fast_paths, []
+        paths, others = self.execution.fast_paths, []
         if (graphs := paths.get(CudaGraphs)) is None:
             return share, 0
         if self._graphs is None:
             self._graphs = graphs.runner(
-                self.strategy.model, loss, paths, self.mechanics.precision, self.device
+                self.strategy.model, loss, paths, self.execution.precision, self.device
             )
 
         def replay(micro_batch: MicroBatch) -> None:
@@ -228,7 +230,7 @@ class StepRunner(PassRunner):
     ) -> int:
         """Run the micro-batches, the last with the exchange. Return the tokens of one too large, or 0."""
         accumulator = GradientAccumulator(
-            self.strategy.mark_used, keeps_casts=self.mechanics.keeps_casts, is_sharded=self.strategy.lockstep
+            self.strategy.mark_used, keeps_casts=self.execution.keeps_casts, is_sharded=self.strategy.lockstep
         )
 
         def scaled_loss(micro_batch: MicroBatch, model: nn.Module) -> torch.Tensor:
@@ -247,15 +249,15 @@ class StepRunner(PassRunner):
         def backward(micro_batch: MicroBatch) -> None:
             self.strategy.backward(functools.partial(scaled_loss, micro_batch), last=micro_batch is share[-1])
 
-        with self.mechanics.fast_paths.applied(self.strategy.model, accumulator):
+        with self.execution.fast_paths.applied(self.strategy.model, accumulator):
             return self._run_each(share, backward)
 
     @contextmanager
     def _forward(self, step: int, micro_batch: MicroBatch) -> Iterator[None]:
         """Set the precision of a forward pass, and the draws of its dropout and LayerDrop."""
-        if dropout := self.mechanics.fast_paths.get(PerExampleDropout):
+        if dropout := self.execution.fast_paths.get(PerExampleDropout):
             values = [example.value for example in micro_batch.examples]
             positions = micro_batch.positions or range(len(values))  # a filler has none
             dropout.begin(per_example_seed(self.seed, step), positions, values)
-        with autocast(self.device, self.mechanics.precision), self._layer_drop.at(step):
+        with autocast(self.device, self.execution.precision), self._layer_drop.at(step):
             yield

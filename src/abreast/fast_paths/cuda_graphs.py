@@ -123,7 +123,7 @@ def _note_gradient(used: set[torch.Tensor], weight: torch.Tensor, gradient: torc
         used.add(weight)
 
 
-def layout_obstacle(
+def graphs_unsupported_reason(
     options: FastPathOptions | Settings, layout: Layout, steps: int, weights_times_tokens: float
 ) -> str | None:
     """Say why graphs do not suit a run. The planner sets memory aside for them if nothing is in the way."""
@@ -147,7 +147,7 @@ class CudaGraphs(Candidate):
     buckets: Buckets | None = None
 
     def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
-        if reason := GraphPool.obstacle(setup.kind.is_gpu):
+        if reason := GraphPool.unsupported_reason(setup.kind.is_gpu):
             return reason
         if Unpadded not in earlier:
             return "it needs unpadded"
@@ -158,7 +158,7 @@ class CudaGraphs(Candidate):
         if setup.remaining is None:
             return "it is decided when the run starts"
         work = sum(weight.numel() for weight in setup.model.parameters()) * setup.remaining.tokens_per_pass
-        reason = layout_obstacle(setup.options, setup.layout, setup.remaining.steps, work)
+        reason = graphs_unsupported_reason(setup.options, setup.layout, setup.remaining.steps, work)
         return reason or (None if setup.layout.graph_pool else "the plan has no memory to spare for it")
 
     def verify(self, trial: Trial, earlier: FastPaths) -> Self:

@@ -211,7 +211,7 @@ class TrainerRun:
         trainer._built = (trainer.optimizer, trainer.lr_scheduler), given
         handler = trainer.callback_handler
         handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
-        warn_all([*plan.warnings, *engine.runner.mechanics.fast_paths.notices])
+        warn_all([*plan.warnings, *engine.runner.execution.fast_paths.notices])
         return plan, engine
 
     def _narrowed_settings(self, batching: Batching) -> Settings:

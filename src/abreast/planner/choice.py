@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from abreast.errors import UsageError
 from abreast.fast_paths.context_parallel import refusal
-from abreast.fast_paths.cuda_graphs import layout_obstacle
+from abreast.fast_paths.cuda_graphs import graphs_unsupported_reason
 from abreast.options import Settings, StrategyName
 from abreast.parallel.layout import Layout
 from abreast.planner.memory import Estimator, UntracedEstimator
@@ -46,8 +46,10 @@ def with_spare_memory_used(settings: Settings, estimator: MemoryModel, layout: L
         accumulates = in_a_step > tokens and not layout.cpu_offload
         faster = replace(layout, whole_gradients=accumulates and estimator.hardware.kind.is_gpu)
     else:
-        obstacle = layout_obstacle(settings, layout, steps, estimator.weights.everything.total * tokens)
-        wanted = settings.cuda_graphs and estimator.hardware.kind.is_gpu and not obstacle
+        reason = graphs_unsupported_reason(
+            settings, layout, steps, estimator.weights.everything.total * tokens
+        )
+        wanted = settings.cuda_graphs and estimator.hardware.kind.is_gpu and not reason
         faster = replace(layout, graph_pool=bool(wanted))
     return faster if estimator.fits(faster) else layout
 
@@ -58,7 +60,7 @@ def fastest_fitting(settings: Settings, estimator: MemoryModel) -> Layout | None
     return layout or next(filter(estimator.fits, _with_shared_rows(settings, estimator)), None)
 
 
-def sharding_obstacle(settings: Settings, estimator: MemoryModel) -> str | None:
+def fsdp_unsupported_reason(settings: Settings, estimator: MemoryModel) -> str | None:
     """Return the reason why FSDP cannot be used, or None if it can."""
     if settings.optim == "adafactor":
         return "Adafactor's update needs whole matrices, and would be wrong on shards"
@@ -70,10 +72,10 @@ def sharding_obstacle(settings: Settings, estimator: MemoryModel) -> str | None:
 
 
 def allowed_strategies(settings: Settings, estimator: MemoryModel) -> list[StrategyName]:
-    obstacle = sharding_obstacle(settings, estimator)
-    if obstacle and (settings.strategy == "fsdp" or settings.cpu_offload):
+    reason = fsdp_unsupported_reason(settings, estimator)
+    if reason and (settings.strategy == "fsdp" or settings.cpu_offload):
         asked = "cpu_offload needs strategy fsdp, which" if settings.cpu_offload else "strategy fsdp"
-        raise UsageError(f"{asked} cannot be used: {obstacle}. Use strategy zero1 or ddp.")
+        raise UsageError(f"{asked} cannot be used: {reason}. Use strategy zero1 or ddp.")
     if (sharing := settings.context_parallel or 1) > 1:
         _require_shareable(settings, estimator, sharing)
     if settings.cpu_offload or sharing > 1:
@@ -82,7 +84,7 @@ def allowed_strategies(settings: Settings, estimator: MemoryModel) -> list[Strat
         return [settings.strategy]
     if estimator.hardware.devices == 1:
         return ["ddp"]
-    return ["ddp", "zero1"] if obstacle else ["ddp", "zero1", "fsdp"]
+    return ["ddp", "zero1"] if reason else ["ddp", "zero1", "fsdp"]
 
 
 def _require_shareable(settings: Settings, estimator: MemoryModel, sharing: int) -> None:
@@ -93,10 +95,10 @@ def _require_shareable(settings: Settings, estimator: MemoryModel, sharing: int)
         raise refusal(sharing, reason, f"Give {counts}, or use {sharing * -(-devices // sharing)} devices.")
     if settings.strategy not in ("auto", "fsdp"):
         raise refusal(sharing, f"it needs strategy fsdp, not {settings.strategy}", "Drop one of the two.")
-    if obstacle := sharding_obstacle(settings, estimator):
-        raise refusal(sharing, f"it needs strategy fsdp, and {obstacle}")
-    if obstacle := estimator.context_obstacle(sharing):
-        raise refusal(sharing, obstacle)
+    if reason := fsdp_unsupported_reason(settings, estimator):
+        raise refusal(sharing, f"it needs strategy fsdp, and {reason}")
+    if reason := estimator.context_unsupported_reason(sharing):
+        raise refusal(sharing, reason)
 
 
 def _divisors(number: int) -> list[int]:
@@ -114,7 +116,7 @@ def _with_shared_rows(settings: Settings, estimator: MemoryModel) -> list[Layout
     if settings.context_parallel or "fsdp" not in allowed_strategies(settings, estimator):
         return []
     counts = filter(estimator.is_worth_sharing, _divisors(estimator.hardware.devices)[1:])
-    possible = [count for count in counts if not estimator.context_obstacle(count)]
+    possible = [count for count in counts if not estimator.context_unsupported_reason(count)]
     return _layouts(settings, estimator, ["fsdp"], possible)
 
 

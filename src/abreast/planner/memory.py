@@ -97,8 +97,8 @@ class Estimator:
     def tokens_per_group(self, sharing: int) -> float:
         return self.examples_per_group(sharing) * self.workload.mean_tokens
 
-    def context_obstacle(self, sharing: int) -> str | None:
-        return self.workload.context_obstacle(self.hardware.kind, self.precision, sharing)
+    def context_unsupported_reason(self, sharing: int) -> str | None:
+        return self.workload.context_unsupported_reason(self.hardware.kind, self.precision, sharing)
 
     def is_worth_sharing(self, sharing: int) -> bool:
         """Whether the longest example would leave each device enough tokens to compute between exchanges."""
@@ -279,7 +279,7 @@ class UntracedEstimator:
     def tokens_per_group(self, sharing: int) -> float:
         return sharing
 
-    def context_obstacle(self, sharing: int) -> str | None:
+    def context_unsupported_reason(self, sharing: int) -> str | None:
         return self.why_rows_stay_whole
 
     def is_worth_sharing(self, sharing: int) -> bool:

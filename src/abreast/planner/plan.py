@@ -14,7 +14,7 @@ from abreast.planner.choice import (
     candidates,
     choose_layout,
     fastest_fitting,
-    sharding_obstacle,
+    fsdp_unsupported_reason,
     with_spare_memory_used,
 )
 from abreast.planner.hardware import GIB, Hardware
@@ -83,7 +83,7 @@ def remedies(settings: Settings, estimator: Estimator, smallest: Layout) -> Iter
             yield f"a LoRA adapter on 4-bit weights: {both}"
 
     offloading = free.model_copy(update={"cpu_offload": True})
-    can_offload = hardware.kind.is_gpu and not sharding_obstacle(offloading, estimator)
+    can_offload = hardware.kind.is_gpu and not fsdp_unsupported_reason(offloading, estimator)
     if can_offload and (layout := fastest_fitting(offloading, estimator)):
         host = estimator.host_bytes(layout) / GIB
         option = "cpu_offload=True" if in_script else "--cpu_offload"
@@ -311,7 +311,7 @@ def _why_shared(settings: Settings, estimator: Estimator, layout: Layout) -> str
     if layout.context_parallel == 1:
         if estimator.fits(layout):
             return "not needed"
-        return estimator.context_obstacle(2) or "it would not suffice"
+        return estimator.context_unsupported_reason(2) or "it would not suffice"
     width, recomputes = estimator.workload.width, settings.activation_checkpointing is not False
     alone = replace(layout, context_parallel=1, replicas=1, whole_gradients=False)
     alone = replace(alone, activation_checkpointing=recomputes)

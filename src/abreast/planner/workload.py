@@ -155,7 +155,7 @@ class Workload:
     guesses: dict[str, str] = field(default_factory=dict)
     """A warning for each part of `Memory` that could not be measured."""
     _timelines: dict[Any, Timeline] = field(default_factory=dict)
-    _context_obstacles: dict[Any, str | None] = field(default_factory=dict)
+    _context_unsupported_reasons: dict[Any, str | None] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -232,14 +232,16 @@ class Workload:
         lengths = replace(self.lengths, longest=longest, _loads={})
         return replace(self, longest=longest, lengths=lengths, _timelines={})
 
-    def context_obstacle(self, kind: DeviceKind, precision: Precision, sharing: int) -> str | None:
+    def context_unsupported_reason(self, kind: DeviceKind, precision: Precision, sharing: int) -> str | None:
         """Say why so many devices cannot share a row, if that shows without weights."""
-        if (key := (kind, precision, sharing)) not in self._context_obstacles:
+        if (key := (kind, precision, sharing)) not in self._context_unsupported_reasons:
             model, layout = self.build_model(precision), Layout("fsdp", self.width)
             setup = setup_for(model, copy.copy(self.task), kind, precision, layout)
             path = ContextParallel(RowShare(0, sharing))
-            self._context_obstacles[key] = path.unsupported_reason(setup, expected_fast_paths(setup))
-        return self._context_obstacles[key]
+            self._context_unsupported_reasons[key] = path.unsupported_reason(
+                setup, expected_fast_paths(setup)
+            )
+        return self._context_unsupported_reasons[key]
 
     def timeline(self, kind: DeviceKind, precision: Precision, layout: Layout) -> Timeline:
         if self.is_lora_estimate:  # frozen weights need no cast copies, as gathered ones do not

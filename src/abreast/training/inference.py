@@ -65,7 +65,7 @@ def _infer(job: InferenceJob, ranks: Ranks, scratch: Path) -> Inferred:
         gc.collect()  # an engine's hooks hold its model in a cycle
         release_memory(ranks.device)
     task, engine = _build_engine(job, job.model, ranks)
-    warn_all(engine.runner.mechanics.fast_paths.notices)
+    warn_all(engine.runner.execution.fast_paths.notices)
     figures: dict[str, float] = {}
     rows: list[dict[str, Any]] = []
     if "validation" in examples:

@@ -62,7 +62,7 @@ class TrainingRun:
         self.model = self._build_model()
         self.engine = engine = self._build_engine()
         self.task = engine.objective
-        warn_all(engine.runner.mechanics.fast_paths.notices)
+        warn_all(engine.runner.execution.fast_paths.notices)
         events.report("fast paths", paths=engine.fast_paths)
         kind = MixedSteps if self.job.is_streamed or self.settings.train_weights else Steps
         self.steps, self.meter = kind(attempt, engine, self.examples), Meter(engine)

@@ -68,4 +68,4 @@ class PreparedRun:
 def summary_of(engine: Engine) -> dict[str, Any]:
     """Return how an engine runs, under the names of `summary.json`."""
     runner = engine.runner
-    return {"precision": runner.mechanics.precision, **asdict(runner.layout), "fast_paths": engine.fast_paths}
+    return {"precision": runner.execution.precision, **asdict(runner.layout), "fast_paths": engine.fast_paths}

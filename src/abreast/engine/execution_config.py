@@ -21,7 +21,7 @@ from abreast.planner.untraced import layout_from_weights
 
 
 @dataclass(frozen=True)
-class Mechanics:
+class ExecutionConfig:
     precision: Precision
     layout: Layout
     fast_paths: FastPaths
@@ -29,15 +29,17 @@ class Mechanics:
     """Whether the micro-batches of a step share one low-precision copy of each weight."""
 
     @classmethod
-    def verified(cls, setup: Setup, ranks: Ranks) -> "Mechanics":
+    def verified(cls, setup: Setup, ranks: Ranks) -> "ExecutionConfig":
         """Try the fast paths for this setup. Every rank calls this."""
         turn_off_hub_kernels(setup.model)  # they would replace layers after the trials
         with hooks_held_back(setup.model.parameters()):
             return cls(setup.precision, setup.layout, verified_fast_paths(setup, ranks), setup.keeps_casts)
 
 
-def mechanics_for_loop(model: nn.Module, settings: Settings, ranks: Ranks, trains: bool) -> Mechanics:
-    """Choose the mechanics of a user's own loop, which has no plan."""
+def execution_config_for_loop(
+    model: nn.Module, settings: Settings, ranks: Ranks, trains: bool
+) -> ExecutionConfig:
+    """Choose the precision, layout and fast paths of a user's own loop, which has no plan."""
     model_type = getattr(getattr(model, "config", None), "model_type", "")
     precision, reason, warnings = choose_precision(settings.precision, ranks.kind, model_type)
     if settings.precision == "auto":
@@ -47,11 +49,11 @@ def mechanics_for_loop(model: nn.Module, settings: Settings, ranks: Ranks, train
         layout = layout_from_weights(model, settings, ranks)
     else:
         layout = plan_inference_for_model(model, settings, ranks)
-    mechanics = Mechanics.verified(Setup(model, ranks.kind, precision, layout), ranks)
-    warn_all([*_cautions(model), *mechanics.fast_paths.notices])
-    if used := [name for name, outcome in mechanics.fast_paths.as_json().items() if outcome is True]:
+    execution = ExecutionConfig.verified(Setup(model, ranks.kind, precision, layout), ranks)
+    warn_all([*_cautions(model), *execution.fast_paths.notices])
+    if used := [name for name, outcome in execution.fast_paths.as_json().items() if outcome is True]:
         logger.info(f"Fast paths: {', '.join(used)}.")
-    return mechanics
+    return execution
 
 
 def _cautions(model: nn.Module) -> Iterator[str]:
