@@ -91,8 +91,8 @@ def _require_shareable(settings: Settings, estimator: MemoryModel, sharing: int)
     devices = estimator.hardware.devices
     if devices % sharing:
         counts = " or ".join(str(count) for count in _divisors(devices))
-        reason = f"it does not divide the number of devices, which is {devices}"
-        raise refusal(sharing, reason, f"Give {counts}, or use {sharing * -(-devices // sharing)} devices.")
+        cause = f"it does not divide the number of devices, which is {devices}"
+        raise refusal(sharing, cause, f"Give {counts}, or use {sharing * -(-devices // sharing)} devices.")
     if settings.strategy not in ("auto", "fsdp"):
         raise refusal(sharing, f"it needs strategy fsdp, not {settings.strategy}", "Drop one of the two.")
     if reason := fsdp_unsupported_reason(settings, estimator):

@@ -21,7 +21,7 @@ from abreast.run.objects import UserObjects
 from abreast.run.prepare import build_task
 from abreast.run.source import Source
 from abreast.tasks.base import Task
-from abreast.tasks.classification import PROBLEM_TYPE
+from abreast.tasks.text.labels import BINARY_PROBLEM
 
 ADAPTER_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -76,7 +76,7 @@ def config_for(source: Source, settings: Settings) -> Any:
     if "set_format" in source.export_metadata.get(
         "metadata", {}
     ):  # a checkpoint has only its base model's config
-        config.problem_type = PROBLEM_TYPE
+        config.problem_type = BINARY_PROBLEM
     return config
 
 
