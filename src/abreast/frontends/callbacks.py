@@ -130,7 +130,7 @@ class Callbacks(Hook):
             self._checkpoints.manager.load_best(step)
 
     def _seed_callbacks(self, state: LoopState, phase: int) -> None:
-        """A callback that draws, as of layers to thaw, must draw the same on every rank and after a resume."""
+        """A callback that draws, as of layers to thaw, draws the same on every rank and after a resume."""
         seed_host_generators(self._trainer.args.seed, state.step, phase, 0, 1)
 
     def _send(self, event: str) -> None:

@@ -69,7 +69,7 @@ def build_engine(
     trainer.create_scheduler(num_training_steps=steps, optimizer=trainer.optimizer)
     trainer.callback_handler.lr_scheduler = trainer.lr_scheduler
     engine.state.scheduler = None if follows_metric(trainer.lr_scheduler) else trainer.lr_scheduler
-    warn_all([*plan.warnings, *engine.runner.mechanics.fast_paths.notices])
+    warn_all([*plan.warnings, *engine.runner.execution.fast_paths.notices])
     return plan, engine
 
 

@@ -41,7 +41,7 @@ from abreast.run.model_spec import model_spec_for
 from abreast.run.objects import UserObjects
 from abreast.run.prepare import build_task
 from abreast.tasks.base import Task
-from abreast.tasks.multi_label_classification import PROBLEM_TYPE
+from abreast.tasks.text.labels import BINARY_PROBLEM
 from abreast.training.run_folder import RunFolder
 
 EXPORTED_RECORD = "trained_with.json"
@@ -281,7 +281,7 @@ def config_for(source: Source, settings: Settings) -> Any:
     if "set_format" in source.export_metadata.get(
         "metadata", {}
     ):  # a checkpoint has only its base model's config
-        config.problem_type = PROBLEM_TYPE
+        config.problem_type = BINARY_PROBLEM
     return config
 
 
