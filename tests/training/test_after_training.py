@@ -17,7 +17,7 @@ import abreast
 from abreast.cli import main
 from abreast.options.resolution import without_training
 from abreast.planner.hardware import find_hardware
-from abreast.planner.inference import inference_layout
+from abreast.planner.untraced import inference_layout
 from abreast.run.inference import prepare_inference, resolve_given, resolve_request
 from abreast.run.objects import NO_OBJECTS, UserObjects
 from abreast.tasks.base import Evaluation

@@ -1,6 +1,5 @@
 """Splits examples into this rank's micro-batches, and runs a model on them within the memory that it has."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,9 +10,8 @@ import torch
 from abreast.cluster.devices import autocast, is_out_of_memory, on_host, release_memory, to_device
 from abreast.cluster.mailbox import note_progress
 from abreast.engine.examples import LazyExample
-from abreast.engine.mechanics import Mechanics
-from abreast.fast_paths.cuda_graphs import CudaGraphs
-from abreast.fast_paths.graph_runner import GraphRunner
+from abreast.engine.execution_config import ExecutionConfig
+from abreast.fast_paths.cuda_graphs import CudaGraphs, GraphRunner
 from abreast.parallel.layout import OutOfMemoryError
 from abreast.parallel.splitting import Splitter, equalize_counts, padded_tokens
 from abreast.parallel.strategy import Strategy
@@ -34,9 +32,9 @@ class MicroBatch(NamedTuple):
 class PassRunner:
     """What training and evaluation share, and `map`, which is an evaluation."""
 
-    def __init__(self, strategy: Strategy, mechanics: Mechanics) -> None:
+    def __init__(self, strategy: Strategy, execution: ExecutionConfig) -> None:
         self.strategy, self.ranks, self.device = strategy, strategy.ranks, strategy.ranks.device
-        self.mechanics, self.layout = mechanics, mechanics.layout
+        self.execution, self.layout = execution, execution.layout
         """The layout's token budget falls when a pass runs out of memory."""
         self._graphs: GraphRunner | None = None
         self._fixed_cost = self.ranks.kind.micro_batch_cost(
@@ -50,19 +48,24 @@ class PassRunner:
     def _collated(self, micro_batch: MicroBatch, collate: Collate) -> Any:
         return to_device(collate([example.value for example in micro_batch.examples]), self.device)
 
-    def _fits(self, micro_batch: MicroBatch, action: Callable[[], object]) -> bool:
-        """Run `action`. Return False if it ran out of memory and this process can recover from that."""
-        try:
-            action()
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            if self.strategy.in_collective or self._in_lockstep(micro_batch.examples):
-                raise OutOfMemoryError.at(micro_batch.tokens) from error
-        else:
-            return True
-        release_memory(self.device)  # only now has the traceback let go of the activations
-        return False
+    def _run_each(self, share: list[MicroBatch], action: Callable[[MicroBatch], object]) -> int:
+        """Run the micro-batches until one runs out of memory. Return its tokens, or 0 if none did."""
+        for micro_batch in share:
+            try:
+                action(micro_batch)
+                continue
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                if self.strategy.in_collective or self._in_lockstep(micro_batch.examples):
+                    raise OutOfMemoryError.at(micro_batch.tokens) from error
+            release_memory(self.device)  # only now has the traceback let go of the activations
+            return micro_batch.tokens
+        return 0
+
+    def _least_too_large(self, tokens: int) -> int:
+        """Return the least of the ranks' results of `_run_each` that is not 0, or else 0."""
+        return min(filter(None, self.ranks.gather(tokens)), default=0)
 
     def _lower_budget(self, tokens: int, what: str = "a step") -> None:
         if (lowered := self.layout.with_smaller_budget(tokens)) is None:
@@ -83,8 +86,8 @@ class PassRunner:
         self._turn_off_graphs(f"{what} ran out of memory, so its pool was given up")
 
     def _turn_off_graphs(self, reason: str) -> None:
-        if CudaGraphs in (paths := self.mechanics.fast_paths):
-            self.mechanics = replace(self.mechanics, fast_paths=paths.without(CudaGraphs.name, reason))
+        if CudaGraphs in (paths := self.execution.fast_paths):
+            self.execution = replace(self.execution, fast_paths=paths.without(CudaGraphs.name, reason))
             self.free_graphs()
 
     def local_micro_batches(self, examples: Sequence[LazyExample]) -> list[MicroBatch]:
@@ -92,7 +95,7 @@ class PassRunner:
         sizes, mesh = [example.size for example in examples], self.strategy.mesh
         axis, budget = mesh.batch, self.layout.micro_batch_tokens
         if not sizes[0].unpadded:  # padded rows, as for generation, are not shared along `context`
-            axis, budget = mesh.world, max(1, budget // mesh.context_size)
+            axis, budget = mesh.world, max(1, budget // self.layout.context_parallel)
         shares = Splitter(axis.size, budget, self._fixed_cost).split(sizes)
         share = (equalize_counts(shares, sizes) if self._in_lockstep(examples) else shares)[axis.coordinate]
         filler = [min(range(len(sizes)), key=lambda position: sizes[position].tokens)]
@@ -116,32 +119,27 @@ class PassRunner:
         result for its part of it. `after_each` gets the indices of each pass on this rank; a filler has none.
         """
         results: list[tuple[list[int], T]] = []
+        start, per_round = 0, _EXAMPLES_PER_RANK_AND_ROUND * self.ranks.size
 
-        def apply(micro_batch: MicroBatch, start: int) -> None:
+        def apply(micro_batch: MicroBatch) -> None:
             note_progress(step=False)  # a long evaluation is no hang
             batch = self._collated(micro_batch, collate)
-            with autocast(self.device, self.mechanics.precision):
+            with autocast(self.device, self.execution.precision):
                 result = self.strategy.run(lambda model: on_host(function(model, batch)))
             if indices := [start + position for position in micro_batch.positions]:
                 results.append((indices, result))
             if after_each:
                 after_each(indices)
 
-        start, per_round = 0, _EXAMPLES_PER_RANK_AND_ROUND * self.ranks.size
         self.strategy.set_training(False)
-        with self.mechanics.fast_paths.applied(self.strategy.model):
+        with self.execution.fast_paths.applied(self.strategy.model):
             while start < len(examples):
                 share = self.local_micro_batches(
                     [examples[i] for i in range(start, min(start + per_round, len(examples)))]
                 )
                 done = len(results)
-                failures = (
-                    each.tokens
-                    for each in share
-                    if not self._fits(each, functools.partial(apply, each, start))
-                )
-                if too_large := list(filter(None, self.ranks.gather(next(failures, 0)))):
-                    self._lower_budget(min(too_large), "an evaluation")
+                if too_large := self._least_too_large(self._run_each(share, apply)):
+                    self._lower_budget(too_large, "an evaluation")
                     del results[done:]
                 else:
                     start += per_round

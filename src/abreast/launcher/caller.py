@@ -16,8 +16,7 @@ from abreast.cluster.mailbox import MAILBOX_VARIABLE, OnEvent, reset_progress, s
 from abreast.cluster.ranks import Ranks, leave_ranks
 from abreast.cluster.signals import Interrupted, SignalWatch, collected_signals
 from abreast.cluster.timeouts import LONGEST_SECONDS, in_thread
-from abreast.compat.process_groups import abort_groups
-from abreast.compat.torch import tf32_in_use
+from abreast.compat.torch import abort_groups, tf32_in_use
 from abreast.errors import JobError, UsageError
 from abreast.launcher.failures.hangs import ranks_are
 from abreast.launcher.job import POLL_SECONDS, Monitor

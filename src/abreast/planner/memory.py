@@ -9,7 +9,7 @@ from abreast.cluster.devices import DTYPES
 from abreast.options import Precision, Settings, StrategyName
 from abreast.parallel.layout import Layout
 from abreast.planner.hardware import GIB, Hardware, process_bytes
-from abreast.planner.workload import NF4_BYTES, Weights, Workload
+from abreast.planner.workload import ADAM_COPIES, NF4_BYTES, Weights, Workload
 from abreast.tasks.generation import GeneratingTask
 
 _QUANTIZING_BYTES = 16
@@ -21,6 +21,10 @@ _LEAST_SHARE = 1 / 32
 """Of an ample micro-batch."""
 _GRAPH_POOL = 1.25
 """The pool of CUDA graphs, in passes. It stays reserved beside a warm-up, an evaluation or an odd batch."""
+SHARE_FOR_STATE = 0.7
+"""The rest of a device's memory is left to activations and the runtime."""
+_SHARDED_TOKENS = 4096
+"""Under `fsdp` a step that runs out of memory cannot be redone, so its budget starts low."""
 
 
 def should_trim_heap(settings: Settings, layout: Layout) -> bool:
@@ -93,8 +97,8 @@ class Estimator:
     def tokens_per_group(self, sharing: int) -> float:
         return self.examples_per_group(sharing) * self.workload.mean_tokens
 
-    def context_obstacle(self, sharing: int) -> str | None:
-        return self.workload.context_obstacle(self.hardware.kind, self.precision, sharing)
+    def context_unsupported_reason(self, sharing: int) -> str | None:
+        return self.workload.context_unsupported_reason(self.hardware.kind, self.precision, sharing)
 
     def is_worth_sharing(self, sharing: int) -> bool:
         """Whether the longest example would leave each device enough tokens to compute between exchanges."""
@@ -225,9 +229,8 @@ class Estimator:
         )
         loaders = 1 if layout.strategy == "fsdp" else hardware.devices_per_node
         loading: float = 0 if is_mapped or workload.in_4bit else loaders * whole
-        if (
-            dtype and workload.in_4bit and layout.strategy == "fsdp"
-        ):  # no device has room, so the host quantizes
+        # No device has room for the model under fsdp, so the host quantizes.
+        if dtype and workload.in_4bit and layout.strategy == "fsdp":
             largest = max(math.prod(shape) for shape, _ in workload.weights.shapes)
             loading = whole + _QUANTIZING_BYTES * largest
         saving = workload.weights.trained_bytes + workload.merge_bytes
@@ -263,3 +266,34 @@ class Estimator:
         if not hardware.kind.is_gpu:
             return self.memory(layout).total + copy <= hardware.capacity_bytes
         return self.host_bytes(layout) + hardware.devices_per_node * copy <= (hardware.host_bytes or math.inf)
+
+
+@dataclass(frozen=True)
+class UntracedEstimator:
+    """Goes by the weights alone, where `Estimator` traces a pass."""
+
+    hardware: Hardware
+    weights: Weights
+    why_rows_stay_whole: str | None = "the loop has its own collate and loss"
+
+    def tokens_per_group(self, sharing: int) -> float:
+        return sharing
+
+    def context_unsupported_reason(self, sharing: int) -> str | None:
+        return self.why_rows_stay_whole
+
+    def is_worth_sharing(self, sharing: int) -> bool:
+        return False
+
+    def budgets(self, strategy: StrategyName, sharing: int = 1) -> Iterator[int]:
+        ample = self.hardware.kind.ample_micro_batch_tokens
+        yield sharing * min(ample, _SHARDED_TOKENS) if strategy == "fsdp" else ample
+
+    def total_bytes(self, layout: Layout, optimizer_copies: float = ADAM_COPIES) -> float:
+        if layout.cpu_offload and self.hardware.kind.is_gpu:
+            return 0
+        devices = self.hardware.devices
+        return sum(state_bytes(self.weights, self.weights.nbytes, optimizer_copies, layout, devices))
+
+    def fits(self, layout: Layout) -> bool:
+        return self.total_bytes(layout) <= SHARE_FOR_STATE * self.hardware.capacity_bytes

@@ -23,7 +23,7 @@ from abreast.options.resolution import without_training
 from abreast.options.settings import DataOptions, LaunchOptions
 from abreast.ownership.ledger import Ledger
 from abreast.planner.hardware import Hardware, find_hardware
-from abreast.planner.inference import inference_layout
+from abreast.planner.untraced import inference_layout
 from abreast.reporting.terminal import Terminal
 from abreast.run.agreement import common_hardware, require_same_inference
 from abreast.run.identity import DATA_SETTINGS
