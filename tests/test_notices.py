@@ -1,5 +1,6 @@
 """What abreast logs reaches the user once, by whichever way logging is configured."""
 
+import io
 import logging
 import sys
 import threading
@@ -25,6 +26,13 @@ def test_a_handler_of_the_users_takes_over_what_it_prints(capsys, monkeypatch, n
     with kept_by((kept := []).append):
         logger.warning("told")
     assert (capsys.readouterr().err, kept) == (printed, ["told"])
+
+
+def test_a_handler_on_the_original_stderr_counts_after_that_is_replaced(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "__stderr__", original := io.StringIO())
+    monkeypatch.setattr(logging.getLogger(), "handlers", [logging.StreamHandler(original)])
+    logger.warning("told")
+    assert (original.getvalue(), capsys.readouterr().err) == ("told\n", "")
 
 
 def test_the_level_of_the_package_silences_it(capsys, caplog):

@@ -93,10 +93,12 @@ class _Display(logging.Handler):
 
 def _is_printed_by_the_user(record: logging.LogRecord) -> bool:
     """Whether the record reaches a handler on stdout or stderr, such as that of `logging.basicConfig`."""
+    # The originals count too, since `discard_closed_output` may have replaced them after a handler was made.
+    console = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
     current: logging.Logger | None = logger
     while current:
         streams = [getattr(each, "stream", None) for each in current.handlers if record.levelno >= each.level]
-        if any(stream in (sys.stdout, sys.stderr) for stream in streams):
+        if any(stream and stream in console for stream in streams):
             return True
         current = current.parent if current.propagate else None
     return False

@@ -22,7 +22,7 @@ from abreast.launcher import (
     stop_signal,
 )
 from abreast.launcher.rendezvous.remote_error import RemoteError
-from abreast.notices import diverted
+from abreast.notices import diverted, muted
 
 pytestmark = pytest.mark.slow
 
@@ -46,7 +46,7 @@ def on_nodes(port, program, places=((2, 0), (2, 1)), join_seconds=60, **keywords
     """What `program(nodes)` returns or raises on each node. A place is a count and a rank."""
 
     def node(place):
-        with connect_nodes(*place, "127.0.0.1", port, join_seconds, **keywords) as nodes:
+        with muted(), connect_nodes(*place, "127.0.0.1", port, join_seconds, **keywords) as nodes:
             return program(nodes)
 
     with ThreadPoolExecutor(len(places)) as pool:
