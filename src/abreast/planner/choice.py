@@ -1,37 +1,20 @@
 """Chooses the fastest layout that fits, for `abreast.train` and for a user's own loop."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Protocol
 
 from abreast.errors import UsageError
 from abreast.fast_paths.context_parallel import refusal
-from abreast.fast_paths.cuda_graphs import layout_obstacle
+from abreast.fast_paths.cuda_graphs import graphs_unsupported_reason
 from abreast.options import Settings, StrategyName
 from abreast.parallel.layout import Layout
-from abreast.planner.hardware import Hardware
-from abreast.planner.workload import Weights
+from abreast.planner.memory import Estimator, UntracedEstimator
 
 _CHECKPOINTING_SLOWDOWN = 4 / 3
 _MOST_LEFT_BY_SHARING = 0.9
 _SLOWER_BETWEEN_NODES = 3
 _SHARING_SLOWDOWN = 0.2
 """What the all-to-alls add to the computing, if all of a row's tokens go to other devices."""
-
-
-class MemoryModel(Protocol):
-    """What the choice needs to know of a run: `Estimator` has traced it, and `UntracedEstimator` has not."""
-
-    @property
-    def hardware(self) -> Hardware: ...
-    @property
-    def weights(self) -> Weights: ...
-    def tokens_per_group(self, sharing: int) -> float: ...
-    def context_obstacle(self, sharing: int) -> str | None: ...
-    def is_worth_sharing(self, sharing: int) -> bool: ...
-    def budgets(self, strategy: StrategyName, sharing: int = 1) -> Iterator[int]: ...
-    def total_bytes(self, layout: Layout) -> float: ...
-    def fits(self, layout: Layout) -> bool: ...
+MemoryModel = Estimator | UntracedEstimator
 
 
 def choose_layout(settings: Settings, estimator: MemoryModel) -> tuple[Layout, bool]:
@@ -63,8 +46,10 @@ def with_spare_memory_used(settings: Settings, estimator: MemoryModel, layout: L
         accumulates = in_a_step > tokens and not layout.cpu_offload
         faster = replace(layout, whole_gradients=accumulates and estimator.hardware.kind.is_gpu)
     else:
-        obstacle = layout_obstacle(settings, layout, steps, estimator.weights.everything.total * tokens)
-        wanted = settings.cuda_graphs and estimator.hardware.kind.is_gpu and not obstacle
+        reason = graphs_unsupported_reason(
+            settings, layout, steps, estimator.weights.everything.total * tokens
+        )
+        wanted = settings.cuda_graphs and estimator.hardware.kind.is_gpu and not reason
         faster = replace(layout, graph_pool=bool(wanted))
     return faster if estimator.fits(faster) else layout
 
@@ -75,7 +60,7 @@ def fastest_fitting(settings: Settings, estimator: MemoryModel) -> Layout | None
     return layout or next(filter(estimator.fits, _with_shared_rows(settings, estimator)), None)
 
 
-def sharding_obstacle(settings: Settings, estimator: MemoryModel) -> str | None:
+def fsdp_unsupported_reason(settings: Settings, estimator: MemoryModel) -> str | None:
     """Return the reason why FSDP cannot be used, or None if it can."""
     if settings.optim == "adafactor":
         return "Adafactor's update needs whole matrices, and would be wrong on shards"
@@ -87,10 +72,10 @@ def sharding_obstacle(settings: Settings, estimator: MemoryModel) -> str | None:
 
 
 def allowed_strategies(settings: Settings, estimator: MemoryModel) -> list[StrategyName]:
-    obstacle = sharding_obstacle(settings, estimator)
-    if obstacle and (settings.strategy == "fsdp" or settings.cpu_offload):
+    reason = fsdp_unsupported_reason(settings, estimator)
+    if reason and (settings.strategy == "fsdp" or settings.cpu_offload):
         asked = "cpu_offload needs strategy fsdp, which" if settings.cpu_offload else "strategy fsdp"
-        raise UsageError(f"{asked} cannot be used: {obstacle}. Use strategy zero1 or ddp.")
+        raise UsageError(f"{asked} cannot be used: {reason}. Use strategy zero1 or ddp.")
     if (sharing := settings.context_parallel or 1) > 1:
         _require_shareable(settings, estimator, sharing)
     if settings.cpu_offload or sharing > 1:
@@ -99,21 +84,21 @@ def allowed_strategies(settings: Settings, estimator: MemoryModel) -> list[Strat
         return [settings.strategy]
     if estimator.hardware.devices == 1:
         return ["ddp"]
-    return ["ddp", "zero1"] if obstacle else ["ddp", "zero1", "fsdp"]
+    return ["ddp", "zero1"] if reason else ["ddp", "zero1", "fsdp"]
 
 
 def _require_shareable(settings: Settings, estimator: MemoryModel, sharing: int) -> None:
     devices = estimator.hardware.devices
     if devices % sharing:
         counts = " or ".join(str(count) for count in _divisors(devices))
-        reason = f"it does not divide the number of devices, which is {devices}"
-        raise refusal(sharing, reason, f"Give {counts}, or use {sharing * -(-devices // sharing)} devices.")
+        cause = f"it does not divide the number of devices, which is {devices}"
+        raise refusal(sharing, cause, f"Give {counts}, or use {sharing * -(-devices // sharing)} devices.")
     if settings.strategy not in ("auto", "fsdp"):
         raise refusal(sharing, f"it needs strategy fsdp, not {settings.strategy}", "Drop one of the two.")
-    if obstacle := sharding_obstacle(settings, estimator):
-        raise refusal(sharing, f"it needs strategy fsdp, and {obstacle}")
-    if obstacle := estimator.context_obstacle(sharing):
-        raise refusal(sharing, obstacle)
+    if reason := fsdp_unsupported_reason(settings, estimator):
+        raise refusal(sharing, f"it needs strategy fsdp, and {reason}")
+    if reason := estimator.context_unsupported_reason(sharing):
+        raise refusal(sharing, reason)
 
 
 def _divisors(number: int) -> list[int]:
@@ -131,7 +116,7 @@ def _with_shared_rows(settings: Settings, estimator: MemoryModel) -> list[Layout
     if settings.context_parallel or "fsdp" not in allowed_strategies(settings, estimator):
         return []
     counts = filter(estimator.is_worth_sharing, _divisors(estimator.hardware.devices)[1:])
-    possible = [count for count in counts if not estimator.context_obstacle(count)]
+    possible = [count for count in counts if not estimator.context_unsupported_reason(count)]
     return _layouts(settings, estimator, ["fsdp"], possible)
 
 

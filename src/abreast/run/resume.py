@@ -12,11 +12,11 @@ from abreast.checkpoints.finding import TRAIN, Checkpoint, newest_checkpoint, ne
 from abreast.checkpoints.manifest import MANIFEST, DamagedCheckpointError
 from abreast.checkpoints.migrations import PARAMETERS_VERSION, Inputs, Restated, restate, upgrade_advice
 from abreast.checkpoints.store import STEP_NAME, CheckpointStore, SingleCheckpoint
-from abreast.cluster.precision import warn_without_tf32
+from abreast.cluster.devices import warn_without_tf32
 from abreast.errors import JobError, UsageError
 from abreast.fingerprint.comparison import Comparison, compare
 from abreast.launcher import Nodes
-from abreast.launcher.workers.standby import standby_bytes
+from abreast.launcher.workers.process import standby_bytes
 from abreast.models.added_tokens import AddedTokens
 from abreast.models.source import load_config
 from abreast.notices import diverted

@@ -15,11 +15,11 @@ from abreast.errors import UsageError
 from abreast.notices import logger
 from abreast.options import Settings
 from abreast.tasks.base import Task
-from abreast.tasks.multi_label_classification import MultiLabelClassification
+from abreast.tasks.classification import MultiLabelClassification
 from abreast.tasks.sources import has_classes
 from abreast.tasks.text.label_columns import label_column
 from abreast.tasks.text.rows import USUAL_COLUMNS, Split
-from abreast.tasks.text.tagged_words import tag_column
+from abreast.tasks.token_classification import tag_column
 
 
 class Mixture(ConcatTable):

@@ -12,18 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from abreast.checkpoints.locks import process_owner, sharing_variables
 from abreast.cluster.ranks import Ranks, ranks_set_aside
 from abreast.cluster.schedulers import find_task
 from abreast.cluster.signals import Interrupted, stop_exception
 from abreast.errors import AbreastError, JobError, UsageError
-from abreast.launcher import Launch, join_job, own_exception
-from abreast.launcher.caller import first_rank, only_rank
+from abreast.launcher import Launch, own_exception
+from abreast.launcher.caller import PersistentWorkers, first_rank, only_rank
 from abreast.launcher.failures.report import failure_info
-from abreast.launcher.workers.standing import StandingWorkers
 from abreast.options import resolve_quietly
-from abreast.scripts.accelerate import device_variables
-from abreast.scripts.supervise import show_event
+from abreast.scripts.supervise import joined_job, show_event
 
 _in_a_call = threading.Lock()
 
@@ -39,7 +36,7 @@ class WorkerPool:
         if self._options.max_restarts:
             raise UsageError("max_restarts cannot restart this process. Start the script with `abreast run`.")
         self._lone_node: Launch | None = None
-        self._workers: StandingWorkers | None = None
+        self._workers: PersistentWorkers | None = None
         self._logs = Path()
         self._stack, self._log_removal = contextlib.ExitStack(), contextlib.ExitStack()
         weakref.finalize(self, _close_in, os.getpid(), self._stack)
@@ -89,20 +86,17 @@ class WorkerPool:
         if self._lone_node:
             yield self._lone_node
             return
-        with join_job(self._options) as (options, nodes):
-            assert options.devices
-            use_gpus, size = not options.use_cpu, options.devices * nodes.count
-            variables = device_variables({}, use_gpus, size) | sharing_variables(process_owner())
-            launch = Launch(options.devices, use_gpus, Path(), variables, 0, nodes, options.ddp_timeout)
-            self._lone_node = launch if nodes.count == 1 else None
+        with joined_job(self._options, {}) as launch:
+            launch = replace(launch, stop_seconds=0, ddp_timeout=self._options.ddp_timeout)
+            self._lone_node = launch if launch.nodes.count == 1 else None
             yield launch
 
-    def _started(self, launch: Launch) -> StandingWorkers:
+    def _started(self, launch: Launch) -> PersistentWorkers:
         if not (self._workers and self._workers.are_idle):
             self.close()
             self._logs = Path(tempfile.mkdtemp(prefix="abreast-logs-"))
             self._stack.enter_context(self._log_removal).callback(shutil.rmtree, self._logs, True)
-            self._workers = StandingWorkers(replace(launch, log_dir=self._logs), self._preload, self._stack)
+            self._workers = PersistentWorkers(replace(launch, log_dir=self._logs), self._preload, self._stack)
         return self._workers
 
     @contextlib.contextmanager
