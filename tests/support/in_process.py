@@ -24,7 +24,7 @@ def run_workers_here(monkeypatch):
         with defer_stops():  # or the worker would keep this process's signal handlers
             return [function(first, *others, on_event)]
 
-    for module in ("supervise", "inference"):
+    for module in ("train", "inference"):
         monkeypatch.setattr(f"abreast.run.{module}.run_workers", run_workers)
 
 
