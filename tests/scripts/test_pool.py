@@ -124,6 +124,21 @@ def test_hooks_on_gradients_travel(pool):
     assert on_all(pool, backward, model) == [(3, 5, "kept")] * 3
 
 
+def test_a_method_and_an_argument_that_share_an_object_share_its_copy(pool):
+    weight = torch.ones(1)
+
+    class Holder:
+        def weight(self):
+            return weight
+
+    def compare(holder, given):
+        return join_ranks().gather(holder.weight() is given)
+
+    for _ in range(2):
+        with pool.running(compare, Holder(), weight):
+            assert all(compare(Holder(), weight))
+
+
 def test_what_cannot_be_copied_is_named(pool):
     before = on_all(pool, pids)
     holder = SimpleNamespace(callbacks=[1, SimpleNamespace(lock=threading.Lock())])

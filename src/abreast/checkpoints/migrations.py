@@ -45,10 +45,8 @@ def upgrade_state(state: State) -> State:
         state = state | {"run": upgrade_record(state["run"])}
     if "trainer" in state:
         unknown_run = {"id": None, "attempt": 0, "fingerprint": None}
-        added = {
-            "epoch": state["engine"]["progress"]["finished_epochs"],
-            "meter": {"totals": {}, "since_log": {}},
-        }
+        epoch = state["engine"]["progress"]["finished_epochs"]
+        added = {"epoch": epoch, "meter": {"totals": {}, "since_log": {}}}
         state = added | state | {"trainer": {"run": unknown_run, "is_last": False} | state["trainer"]}
     if "place" in (loop := state.get("loop", {})):  # the first release kept part of `engine` there
         place = {"epoch_size": loop["place"]["examples"], "finished_epochs": loop["place"]["epoch"]}

@@ -1,6 +1,8 @@
 """`abreast.Trainer`: transformers' Trainer, with abreast's training, evaluation loop and saving."""
 
+import functools
 import signal
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -48,20 +50,39 @@ class Trainer(TrainerOutputs, TransformersTrainer):
             cls.compute_loss = taking_num_items(cls.compute_loss)
 
     def __init__(
-        self, model: Any = None, args: Any = None, *others: Any, tokenizer: Any = None, **options: Any
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        model_init: Callable[..., Any] | None = None,
+        compute_loss_func: Callable[..., torch.Tensor] | None = None,
+        compute_metrics: Callable[..., dict[str, Any]] | None = None,
+        callbacks: list[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None = None,
+        preprocess_logits_for_metrics: Callable[..., Any] | None = None,
+        *,
+        tokenizer: Any = None,
     ) -> None:
         args = TrainingArguments("tmp_trainer") if args is None else args
         settings = settings_again(args)  # so that what cannot be honoured is refused now
         refuse_uncalled_methods(self)
-        if tokenizer is not None:
-            options.setdefault("processing_class", tokenizer)
+        processing_class = tokenizer if processing_class is None else processing_class
+        data = data_collator, train_dataset, eval_dataset, processing_class
+        functions = model_init, compute_loss_func, compute_metrics, callbacks
         self.engine: Engine | None = None
         self._lock_owner, self._trial = new_owner(), None
         self._run: training.TrainerRun | None = None
         self._given: GivenOptimizers | None = None
         args.run_name = args.run_name and redact(args.run_name)  # transformers' callbacks send it to trackers
         with self._hiding(args):
-            super().__init__(model, args, *others, **options)
+            optimizing = optimizers, optimizer_cls_and_kwargs
+            super().__init__(
+                model, args, *data, *functions, *optimizing, preprocess_logits_for_metrics
+            )
         self._set_use_cache()
         place_model(self.model, args, settings)
 
@@ -188,6 +209,7 @@ class Trainer(TrainerOutputs, TransformersTrainer):
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
     """A `Trainer` that can evaluate by generating, as `transformers.Seq2SeqTrainer` does."""
 
+    @functools.wraps(Trainer.__init__)  # type: ignore[misc]
     def __init__(self, model: Any = None, args: Any = None, *others: Any, **options: Any) -> None:
         args = Seq2SeqTrainingArguments("tmp_trainer") if args is None else args
         if not hasattr(args, "predict_with_generate"):

@@ -102,7 +102,8 @@ def write_call(
             ) from error
         _sent_classes.update(pickler.classes)
         cells = {name: linecache.getlines(name) for name in pickler.code_files if not os.path.exists(name)}
-        _Pickler(file).dump((pickler.classes, cells))
+        # Another pickler would send the classes again, and give their methods second copies of what they use.
+        pickler.dump((pickler.classes, cells))
 
 
 def read_call(path: Path) -> tuple[Callable[..., Any], tuple[Any, ...]]:
@@ -113,8 +114,8 @@ def read_call(path: Path) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         os.environ.pop("PYTHONPATH", None)
         if python_path is not None:
             os.environ["PYTHONPATH"] = python_path
-        function, args = pickle.load(file)
-        classes, cells = pickle.load(file)
+        unpickler = pickle.Unpickler(file)
+        (function, args), (classes, cells) = unpickler.load(), unpickler.load()
     for key, value in classes.items():
         _received_classes[value] = key
         if value.__module__ == "__main__":  # where `torch.save` will look for it
