@@ -21,7 +21,9 @@ def run(tmp_path):
 
     def save(steps, limit=None, left_over=(), **options):
         deletions = []
-        states = (({"a": torch.ones(1)}, {"progress": {"steps": step, "finished_epochs": 0}}) for step in steps)
+        states = (
+            ({"a": torch.ones(1)}, {"progress": {"steps": step, "finished_epochs": 0}}) for step in steps
+        )
         alone = Ranks(0, 1, 0, 1, torch.device("cpu"), None, DeviceKind.local(False))
         state, store = SimpleNamespace(collect=states.__next__), CheckpointStore(tmp_path)
         manager = CheckpointManager(state, alone, store, limit, lambda _, deleted: deletions.append(deleted))

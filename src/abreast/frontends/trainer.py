@@ -80,9 +80,7 @@ class Trainer(TrainerOutputs, TransformersTrainer):
         args.run_name = args.run_name and redact(args.run_name)  # transformers' callbacks send it to trackers
         with self._hiding(args):
             optimizing = optimizers, optimizer_cls_and_kwargs
-            super().__init__(
-                model, args, *data, *functions, *optimizing, preprocess_logits_for_metrics
-            )
+            super().__init__(model, args, *data, *functions, *optimizing, preprocess_logits_for_metrics)
         self._set_use_cache()
         place_model(self.model, args, settings)
 
