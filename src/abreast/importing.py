@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def lasting_objects() -> Iterator[None]:
+def freeze_gc() -> Iterator[None]:
     """What is made inside is never searched for cycles, which would take a sixth of an import's time."""
     gc.disable()
     try:

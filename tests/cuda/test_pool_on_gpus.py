@@ -44,12 +44,12 @@ def test_a_worker_uses_only_its_own_gpu_and_frees_it(pool):
     def backward(model):
         model(torch.ones(1, device="cuda")).backward()
         dist.all_reduce(model.weight.grad)
-        return join_ranks().gather((str(model.weight.device), model.weight.grad.item()))
+        return join_ranks().all_gather_object((str(model.weight.device), model.weight.grad.item()))
 
     def look():
         from simulated_cuda.native import backend
 
-        return join_ranks().gather((backend.card(0).has_context, torch.cuda.memory_reserved()))
+        return join_ranks().all_gather_object((backend.card(0).has_context, torch.cuda.memory_reserved()))
 
     model = torch.nn.Linear(1, 1).cuda()
     model.weight.register_hook(lambda gradient: gradient * 3)
@@ -74,7 +74,7 @@ def test_use_cpu_keeps_the_caller_off_the_gpus_only_in_the_call(devices):
     def look():
         ranks = join_ranks()
         ranks.require_exchange()
-        return ranks.gather((ranks.device.type, ranks.kind.is_gpu, dist.get_backend()))
+        return ranks.all_gather_object((ranks.device.type, ranks.kind.is_gpu, dist.get_backend()))
 
     visible = os.getenv("CUDA_VISIBLE_DEVICES")
     with contextlib.closing(WorkerPool(devices=devices, use_cpu=True)) as pool:

@@ -55,7 +55,7 @@ def on_all(pool, function, *args):
 
 
 def pids():
-    return join_ranks().gather(os.getpid())
+    return join_ranks().all_gather_object(os.getpid())
 
 
 def wait_until_gone(numbers):
@@ -76,7 +76,7 @@ def test_the_workers_start_once_and_follow_the_callers_settings(pool, tmp_path, 
         dist.all_reduce(total)
         place = [os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")]
         settings = os.getcwd(), sys.path[0], tf32_in_use(), os.getenv("LATE"), torch.get_num_threads()
-        return join_ranks().gather((place, total.item(), *settings))
+        return join_ranks().all_gather_object((place, total.item(), *settings))
 
     with ThreadPoolExecutor(1) as thread:  # the workers outlive the thread that asked for them
         first = thread.submit(on_all, pool, pids).result()
@@ -91,7 +91,7 @@ def test_the_workers_start_once_and_follow_the_callers_settings(pool, tmp_path, 
         set_tf32(True, False)
         settings = str(tmp_path), str(tmp_path), (True, False), "set", 3
         assert on_all(pool, look) == [([str(n), str(n), "3", "3"], 3, *settings) for n in range(3)]
-    assert on_all(pool, lambda: join_ranks().gather(os.getenv("LATE"))) == [None] * 3
+    assert on_all(pool, lambda: join_ranks().all_gather_object(os.getenv("LATE"))) == [None] * 3
     assert on_all(pool, pids) == first
 
 
@@ -111,7 +111,9 @@ def test_an_idle_worker_drops_the_calls_objects_and_survives_signals(pool, tmp_p
 def test_hooks_on_gradients_travel(pool):
     def backward(model):
         model(torch.ones(1)).backward()
-        return join_ranks().gather((model.weight.grad.item(), model.bias.grad.item(), model.weight.mark))
+        return join_ranks().all_gather_object(
+            (model.weight.grad.item(), model.bias.grad.item(), model.weight.mark)
+        )
 
     def add_weight(bias):
         bias.grad += model.weight.item()
@@ -132,7 +134,7 @@ def test_a_method_and_an_argument_that_share_an_object_share_its_copy(pool):
             return weight
 
     def compare(holder, given):
-        return join_ranks().gather(holder.weight() is given)
+        return join_ranks().all_gather_object(holder.weight() is given)
 
     for _ in range(2):
         with pool.running(compare, Holder(), weight):
@@ -179,7 +181,7 @@ def test_a_signal_for_every_process_stops_them_at_one_step(pool, tmp_path, capfd
                 if ranks.any_rank([stop_signal() is not None])[0]:
                     time.sleep(0.3)
                     (tmp_path / f"saved-{ranks.rank}").write_text(str(step))
-                    raise stop_exception(next(filter(None, ranks.gather(stop_signal()))))
+                    raise stop_exception(next(filter(None, ranks.all_gather_object(stop_signal()))))
 
     with pytest.raises(SystemExit) as caught:
         on_all(pool, loop)
@@ -279,7 +281,7 @@ def work(failing):
     ranks = join_ranks()
     if ranks.rank == failing:
         raise KeyError("no such label")
-    return ranks.gather(os.getpid())
+    return ranks.all_gather_object(os.getpid())
 
 pool = WorkerPool(use_cpu=True)
 try:

@@ -31,7 +31,7 @@ def write_tensors(folder: Path, tensors: Tensors, ranks: Ranks) -> list[Path]:
     from torch.distributed import checkpoint
 
     file_numbers: dict[str, int] = {}
-    for sizes in ranks.gather({name: _local(tensor).nbytes for name, tensor in tensors.items()}):
+    for sizes in ranks.all_gather_object({name: _local(tensor).nbytes for name, tensor in tensors.items()}):
         number, filled = 1, 0
         for name, size in sizes.items():
             if filled and filled + size > FILE_BYTES:

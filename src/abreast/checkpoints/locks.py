@@ -161,7 +161,7 @@ def on_each_node(ranks: "Ranks", work: Callable[[], Any]) -> Any:
             outcome = work() if ranks.rank == first else None
         except AbreastError as error:
             outcome = error
-        results.append(ranks.gather(outcome)[first])
+        results.append(ranks.all_gather_object(outcome)[first])
         if isinstance(results[-1], AbreastError):
             raise results[-1]
     return results[0]

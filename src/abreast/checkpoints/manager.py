@@ -129,7 +129,7 @@ class CheckpointManager:
         found: list[Entry] = []
         if metrics and self._ranks.rank == 0:
             found = read_history(checkpoint.store, checkpoint.step, metrics)
-        return self._ranks.gather(found)[0]
+        return self._ranks.all_gather_object(found)[0]
 
     def load_best(self, step: int) -> bool:
         """Load only the weights of this run's checkpoint at `step`. Returns False if it is damaged."""
@@ -167,12 +167,14 @@ class CheckpointManager:
                 mine = write_tensors(staging_folder, tensors, self._writers)
                 described = {file.name: describe(file) for file in mine}
                 store.upload_files(manifest.step, mine)
-                by_rank = self._writers.gather((described, manifest if self._ranks.rank == 0 else None))
+                by_rank = self._writers.all_gather_object(
+                    (described, manifest if self._ranks.rank == 0 else None)
+                )
                 files = {name: entry for own, _ in by_rank for name, entry in own.items()}
                 if self._ranks.rank == 0 if store.is_remote else self._disks.is_leader:
                     self._commit(replace(by_rank[0][1] or manifest, files=files), parts)
                     deleted = store.prune(self._limit, best, self._left_over)
-                deleted = self._writers.gather(deleted)[0]
+                deleted = self._writers.all_gather_object(deleted)[0]
         except Exception:
             shutil.rmtree(staging_folder, ignore_errors=True)  # a full disk needs the room for a retry
             raise
@@ -202,7 +204,7 @@ class CheckpointManager:
                 manifest = found if wanted is None or found.is_copy_of(wanted.manifest) else None
             except DamagedCheckpointError as error:
                 damage = str(error)
-        findings = ranks.gather((manifest, damage))
+        findings = ranks.all_gather_object((manifest, damage))
         sound = next((found for found, _ in findings if found), None)
         if sound is None:
             raise DamagedCheckpointError(f"The checkpoint {store.where(step)} is damaged: {findings[0][1]}.")
@@ -252,14 +254,14 @@ class _NodeDisks:
 
 def _find_leaders(ranks: Ranks, root: Path) -> list[int]:
     """Return one rank for each disk: a node's first rank, unless it sees an earlier node's marker file."""
-    token, leads = ranks.gather(uuid.uuid4().hex)[0], ranks.local_rank == 0
+    token, leads = ranks.all_gather_object(uuid.uuid4().hex)[0], ranks.local_rank == 0
     markers = {rank: root / f".{token}-{rank}{PARTIAL}" for rank in range(0, ranks.size, ranks.local_size)}
     if leads:
         root.mkdir(parents=True, exist_ok=True)
         markers[ranks.rank].touch()
     ranks.barrier()
     sees_earlier = leads and any(marker.exists() for rank, marker in markers.items() if rank < ranks.rank)
-    is_leader = ranks.gather(leads and not sees_earlier)
+    is_leader = ranks.all_gather_object(leads and not sees_earlier)
     if leads:
         markers[ranks.rank].unlink()
     return [rank for rank in markers if is_leader[rank]]

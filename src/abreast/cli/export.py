@@ -4,7 +4,7 @@ import click
 
 from abreast.cli.flags import single_flag
 from abreast.errors import printable
-from abreast.importing import lasting_objects
+from abreast.importing import freeze_gc
 from abreast.notices import shown_by
 
 _OPTIONS = (
@@ -30,7 +30,7 @@ def export(source: str, **flags: str | None) -> None:
 
     SOURCE is a run's folder, a checkpoint or an adapter. It is only read.
     """
-    with lasting_objects():
+    with freeze_gc():
         from abreast.run.export import export_model  # Loads torch, which help need not wait for.
 
     with shown_by(click.echo):

@@ -9,7 +9,7 @@ import click
 
 from abreast.cli.flags import SettingsCommand
 from abreast.errors import UsageError
-from abreast.importing import lasting_objects
+from abreast.importing import freeze_gc
 from abreast.notices import shown_by
 from abreast.options import require_model, require_training_inputs, resolve_quietly
 from abreast.options.resolution import without_training
@@ -24,7 +24,7 @@ def train(layers: list[dict[str, Any]]) -> None:
     --do_eval or --do_predict and no training data, it only evaluates or predicts.
     """
     if remaining := without_training(layers):
-        with lasting_objects():
+        with freeze_gc():
             from abreast.run.inference import run_inference
 
         run_inference(remaining, None)
@@ -33,7 +33,7 @@ def train(layers: list[dict[str, Any]]) -> None:
     require_training_inputs(settings)
 
     with ExitStack() as stack:
-        with lasting_objects():  # These load torch, which help and refusals need not wait for.
+        with freeze_gc():  # These load torch, which help and refusals need not wait for.
             from abreast.launcher.workers.process import standing_by
 
             adapters = ["peft", "bitsandbytes"] if settings.lora_r else []  # peft imports the other later
@@ -53,7 +53,7 @@ def evaluate(layers: list[dict[str, Any]], as_json: bool) -> None:
     """
     resolve_quietly(*layers)
 
-    with lasting_objects():
+    with freeze_gc():
         from abreast.run.inference import run_inference  # Loads torch, which refusals need not wait for.
 
     with shown_by(lambda line: click.echo(line, err=True)):  # with --json, where the terminal does not
@@ -73,7 +73,7 @@ def predict(layers: list[dict[str, Any]]) -> None:
     if "output_dir" not in resolve_quietly(*layers).model_fields_set:
         raise UsageError("No output_dir: give the folder to write predictions.jsonl to.")
 
-    with lasting_objects():
+    with freeze_gc():
         from abreast.run.inference import run_inference  # Loads torch, which refusals need not wait for.
 
     run_inference(layers, "test")
@@ -91,7 +91,7 @@ def plan(layers: list[Any], hardware: str | None, as_json: bool) -> int:
     """
     require_model(resolve_quietly(*layers))
 
-    with lasting_objects():
+    with freeze_gc():
         from abreast.run import plan_run  # Loads torch, which help and refusals need not wait for.
 
     result = plan_run(layers, hardware, show=not as_json)
@@ -112,7 +112,7 @@ def preview(layers: list[Any], examples: int, as_json: bool) -> int:
     """
     require_training_inputs(resolve_quietly(*layers))
 
-    with lasting_objects():
+    with freeze_gc():
         from abreast.run import preview_run  # Loads torch, which help and refusals need not wait for.
 
     result = preview_run(layers, examples, show=not as_json)

@@ -173,7 +173,7 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Draw from `seed` inside, and leave the caller's random streams as they were."""
     on_gpu = device.type == "cuda"
-    with torch.random.fork_rng([device] if on_gpu else []):
+    with torch.random.fork_rng([device] if on_gpu else [], device_type="cuda"):
         torch.default_generator.manual_seed(seed)
         if on_gpu:
             torch.cuda.manual_seed(seed)

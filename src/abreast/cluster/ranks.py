@@ -43,7 +43,7 @@ class Ranks:
         dist.all_reduce(merged, dist.ReduceOp.MAX, group=self.cpu_group)
         return merged.bool().tolist()
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Return the list of all ranks' values, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
@@ -107,7 +107,7 @@ def join_at(store: dist.Store | None, use_gpus: bool) -> Ranks:
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", count))
     own_kind = DeviceKind.local(device.type != "cpu")
     ranks = Ranks(dist.get_rank(), count, local_rank, local_size, device, new_cpu_group(), own_kind)
-    _joined = replace(ranks, kind=min(ranks.gather(own_kind), key=lambda kind: kind.has_bf16))
+    _joined = replace(ranks, kind=min(ranks.all_gather_object(own_kind), key=lambda kind: kind.has_bf16))
     return _joined
 
 

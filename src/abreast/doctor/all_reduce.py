@@ -117,7 +117,7 @@ def _measure(ranks: Ranks) -> dict[str, Any]:
         # What each link carries in a ring, as nccl-tests count it. It compares across numbers of ranks.
         "bus_bytes_per_second": 2 * (ranks.size - 1) / ranks.size * count / seconds,
     }
-    return ranks.gather(figures)[0]
+    return ranks.all_gather_object(figures)[0]
 
 
 def _median_seconds(ranks: Ranks, elements: int) -> float:

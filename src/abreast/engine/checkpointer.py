@@ -56,9 +56,9 @@ class Checkpointer:
                 own = newest_checkpoint(manager.store, ENGINE)
             except UsageError as error:
                 refusal = error
-        if refusals := [each for each in self._ranks.gather(refusal) if each]:
+        if refusals := [each for each in self._ranks.all_gather_object(refusal) if each]:
             raise refusals[0]
-        if start := newest_of_nodes(manager.store, own, self._ranks.gather):
+        if start := newest_of_nodes(manager.store, own, self._ranks.all_gather_object):
             manager.restore(start)
             logger.info(f"Resuming from step {start.step:,} ({start.where}).")
         manager.claim(after_step=start.step if start else -1)
@@ -78,7 +78,7 @@ class Checkpointer:
             uri, loop_state = self._on_signal
             self.save(uri, loop_state() if loop_state else self._loop_state)
             logger.info(f"Stopped after step {self._state.progress.steps:,}, which is saved.")
-            raise SystemExit(128 + next(filter(None, self._ranks.gather(stop_signal()))))
+            raise SystemExit(128 + next(filter(None, self._ranks.all_gather_object(stop_signal()))))
 
     def unlock(self) -> None:
         """Let go of the folders, until each is used again."""
@@ -89,8 +89,8 @@ class Checkpointer:
         if uri not in self._managers:
             # The ranks of a node share the folder in which files wait on their way to S3.
             self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="abreast-")
-            of_node = ranks.gather(self._scratch.name)[ranks.rank - ranks.local_rank]
-            owner = ranks.gather(process_owner())[0]
+            of_node = ranks.all_gather_object(self._scratch.name)[ranks.rank - ranks.local_rank]
+            owner = ranks.all_gather_object(process_owner())[0]
             store = open_store(uri, Path(of_node, str(len(self._managers))), owner)
             self._locks[uri] = _StoreLock.of(store, ranks)
             self._managers[uri] = CheckpointManager(self._state, ranks, store, _CHECKPOINTS_KEPT)
@@ -102,7 +102,7 @@ class Checkpointer:
         """Claim the folder if it is empty, and refuse one that the loop has not resumed from."""
         manager = self._manager(uri)
         if uri not in self._claimed:
-            if any(self._ranks.gather(self._ranks.local_rank == 0 and manager.store.steps())):
+            if any(self._ranks.all_gather_object(self._ranks.local_rank == 0 and manager.store.steps())):
                 raise UsageError(
                     f"{uri} holds the checkpoints of an earlier run. Call engine.load_checkpoint to go on "
                     "from them, or choose another folder."

@@ -50,7 +50,9 @@ class LazyExamples(Sequence[LazyExample]):
     def require_same_on_all(self, ranks: Ranks) -> None:
         """Each rank splits a step by itself, so with other data, examples would be repeated or dropped."""
         stride = max(1, len(self) // _EXAMPLES_TO_COMPARE)
-        seen = ranks.gather((len(self), [self[index].size.tokens for index in range(0, len(self), stride)]))
+        seen = ranks.all_gather_object(
+            (len(self), [self[index].size.tokens for index in range(0, len(self), stride)])
+        )
         for rank, (count, lengths) in enumerate(seen):
             if (count, lengths) != seen[0]:
                 fault = f"{count:,} examples, not {seen[0][0]:,}" if count != seen[0][0] else "other examples"

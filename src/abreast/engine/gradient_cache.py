@@ -46,7 +46,7 @@ class GradientCache:
         """Return all ranks' representations. Only their shapes pass through the hosts, so none waits."""
         own = list(self._own.values())
         counts = {position: len(tensor) for position, tensor in self._own.items()}
-        shares = ranks.gather((counts, (own[0].shape[1:], own[0].dtype) if own else None))
+        shares = ranks.all_gather_object((counts, (own[0].shape[1:], own[0].dtype) if own else None))
         shape, dtype = next(form for _, form in shares if form)  # a rank may have no example
         totals = [sum(counts.values()) for counts, _ in shares]
         filler = torch.zeros(max(totals) - totals[ranks.rank], *shape, dtype=dtype, device=ranks.device)

@@ -65,7 +65,7 @@ class PassRunner:
 
     def _least_too_large(self, tokens: int) -> int:
         """Return the least of the ranks' results of `_run_each` that is not 0, or else 0."""
-        return min(filter(None, self.ranks.gather(tokens)), default=0)
+        return min(filter(None, self.ranks.all_gather_object(tokens)), default=0)
 
     def _lower_budget(self, tokens: int, what: str = "a step") -> None:
         if (lowered := self.layout.with_smaller_budget(tokens)) is None:
@@ -143,4 +143,6 @@ class PassRunner:
                     del results[done:]
                 else:
                     start += per_round
-        return sorted(itertools.chain(*self.ranks.gather(results)), key=lambda result: result[0][0])
+        return sorted(
+            itertools.chain(*self.ranks.all_gather_object(results)), key=lambda result: result[0][0]
+        )

@@ -72,7 +72,7 @@ def verified_fast_paths(setup: Setup, ranks: Ranks) -> FastPaths:
             continue
         # Before sharding, only rank 0 has weights and buffers to run the whole model with.
         sits_out = path.needs_task and setup.layout.strategy == "fsdp" and ranks.rank > 0
-        outcomes = ranks.gather(None if sits_out else _try(path, trial, paths))
+        outcomes = ranks.all_gather_object(None if sits_out else _try(path, trial, paths))
         if failure := next((outcome for outcome in outcomes if isinstance(outcome, str)), None):
             notice = f"The fast path {path.name} is off: {failure}. {path.fallback}"
             paths = paths.without(path.name, failure, notice)
@@ -94,7 +94,7 @@ def _with_shared_rows(setup: Setup, ranks: Ranks, earlier: FastPaths) -> FastPat
                 path.verify(Trial(setup, ranks.device), earlier)
         except Mismatch as mismatch:
             reason = f"the model does not work on part of a row, where its trial gave {mismatch}"
-    if reason := ranks.gather(reason)[0]:
+    if reason := ranks.all_gather_object(reason)[0]:
         raise refusal(setup.layout.context_parallel, reason)
     release_memory(ranks.device)
     return earlier.using(path)

@@ -82,14 +82,21 @@ def choose_batching(
     most = per_device * max(size.tokens + size.decoder_tokens for size in lengths or [ExampleSize(1)])
     probe = LossProbe.of(trainer.model, ranks.device)
     stock = None if _has_own_loss(trainer) else stock_objective(trainer.model, reader, keys, settings)
-    if stock and ranks.gather(ranks.rank == 0 and _has_same_loss(trainer, stock, probe, reader, keys))[0]:
+    if (
+        stock
+        and ranks.all_gather_object(ranks.rank == 0 and _has_same_loss(trainer, stock, probe, reader, keys))[
+            0
+        ]
+    ):
         example = functools.partial(unpadded_example, reader, stock.config.is_encoder_decoder)
         return Batching(stock, f"as the task {stock.name}", units, most, 1, True, example)
 
     # Every rank tries the loss, since it may call collectives.
     counter: Counter | str = "NEFTune scales its noise by the width of a batch"
     if not trainer.args.neftune_noise_alpha:
-        counter = ranks.gather(find_counter(probe, functools.partial(mean_loss, trainer), reader, keys))[0]
+        counter = ranks.all_gather_object(
+            find_counter(probe, functools.partial(mean_loss, trainer), reader, keys)
+        )[0]
     if isinstance(counter, str):
         description = (
             f"in your own batches of {per_device}, as the Trainer would, since the loss cannot be split: "

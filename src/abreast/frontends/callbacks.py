@@ -185,7 +185,7 @@ class Callbacks(Hook):
     def _evaluate(self) -> None:
         trainer, args = self._trainer, self._trainer.args
         metrics = trainer._evaluate(trainer._trial, self._ignore_keys, skip_scheduler=True)
-        metrics = self._ranks.gather(metrics)[0]  # a subclass may score on the first rank alone
+        metrics = self._ranks.all_gather_object(metrics)[0]  # a subclass may score on the first rank alone
         is_best = trainer._determine_best_metric(metrics=metrics, trial=trainer._trial)
         if follows_metric(trainer.lr_scheduler):
             trainer.lr_scheduler.step(metrics["eval_" + args.metric_for_best_model.removeprefix("eval_")])

@@ -20,7 +20,7 @@ from abreast.training.run_folder import RunFolder
 def locked_on_every_node(args: Any, settings: Settings, owner: str) -> Iterator[CheckpointStore]:
     """Every rank calls this, and gets the store. The locks belong to the `owner` that rank 0 gives."""
     ranks, folder = join_ranks(), RunFolder(Path(args.output_dir))
-    store = open_store(settings.checkpoint_uri, folder.checkpoints, ranks.gather(owner)[0])
+    store = open_store(settings.checkpoint_uri, folder.checkpoints, ranks.all_gather_object(owner)[0])
     with held_by_each_node(ranks, _locked(folder, store)):
         yield store
 

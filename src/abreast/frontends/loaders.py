@@ -94,11 +94,11 @@ class GlobalLoader:
             yield from own
             return
         first = on_host(list(itertools.islice(own, 1)))
-        readers = ranks.size if len(set(ranks.gather(str(Checksum().add(first))))) > 1 else 1
-        lengths = ranks.gather(len(self._source) if has_length(self._source) else None)[:readers]
+        readers = ranks.size if len(set(ranks.all_gather_object(str(Checksum().add(first))))) > 1 else 1
+        lengths = ranks.all_gather_object(len(self._source) if has_length(self._source) else None)[:readers]
         self.length = None if None in lengths else sum(filter(None, lengths))
         own = itertools.chain(first, own) if ranks.rank < readers else iter(())
-        while any(by_rank := ranks.gather(on_host(list(itertools.islice(own, at_once))))):
+        while any(by_rank := ranks.all_gather_object(on_host(list(itertools.islice(own, at_once))))):
             yield from (each for row in itertools.zip_longest(*by_rank) for each in row if each is not None)
 
     def _of_this_rank(self, epoch: int) -> Iterator[Any]:

@@ -32,7 +32,7 @@ def from_first_rank(ranks: Ranks, function: Callable[[], Any]) -> Any:
         outcome = function() if ranks.rank == 0 else None
     except UsageError as error:
         outcome = error
-    if isinstance(outcome := ranks.gather(outcome)[0], UsageError):
+    if isinstance(outcome := ranks.all_gather_object(outcome)[0], UsageError):
         raise outcome
     return outcome
 

@@ -57,7 +57,7 @@ def train_on_this_rank(trainer: Any, request: Request) -> TrainOutput | Stopped 
     """Every rank calls this. It returns rather than raises where all stop together, so the workers stay."""
     try:
         # In a search under a launcher, only the first rank knows the trial and its folder.
-        with replaced(trainer.args, output_dir=join_ranks().gather(trainer.args.output_dir)[0]):
+        with replaced(trainer.args, output_dir=join_ranks().all_gather_object(trainer.args.output_dir)[0]):
             return TrainerRun(trainer, request).run()
     except Stopped as stop:
         return stop
@@ -147,7 +147,9 @@ class TrainerRun:
             batch_size = start.batch_size
             logger.warning(f"The batch stays {batch_size} examples a step, as in the run that is resumed.")
         is_fixed, epoch = has_fixed_batches(trainer), start.state["epoch"] if start else 0
-        if not (is_fixed or loader.is_stream or len(set(ranks.gather(len(loader.reader.dataset)))) == 1):
+        if not (
+            is_fixed or loader.is_stream or len(set(ranks.all_gather_object(len(loader.reader.dataset)))) == 1
+        ):
             raise UsageError("The ranks were given training data of different lengths. Give each all of it.")
         if not loader.peek(epoch, 1):
             raise UsageError("There is no step to take: the training data is empty.")
@@ -159,7 +161,7 @@ class TrainerRun:
         steps, epochs = shape.run_length(args)
         trainer.state = TrainerState(train_batch_size=args.train_batch_size, total_flos=0.0)
         trainer.control = TrainerControl()
-        trainer.state.is_hyper_param_search = ranks.gather(trainer._trial is not None)[0]
+        trainer.state.is_hyper_param_search = ranks.all_gather_object(trainer._trial is not None)[0]
         trainer.state.compute_steps(args, steps)
         trainer.state.init_training_references(trainer, steps, epochs, trainer._trial)
         return shape, batching, batch_size

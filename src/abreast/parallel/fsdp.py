@@ -63,7 +63,7 @@ class FSDPStrategy(Strategy):
         whole = {name: weight.detach() for name, weight in model.named_parameters() if ranks.rank == 0}
         buffers = dict(model.named_buffers(remove_duplicate=False))
         # Rank 0 says what is tied and of which type, since loading a checkpoint can change both.
-        self._specs = ranks.gather(parameter_specs(model) if ranks.rank == 0 else [])[0]
+        self._specs = ranks.all_gather_object(parameter_specs(model) if ranks.rank == 0 else [])[0]
         replace_parameters(model, self._specs, _on_meta)
         self._root: Any = ForwardWrapper(model)
         unsharded = _frozen_fp32_vectors(model, precision)
@@ -121,7 +121,7 @@ class FSDPStrategy(Strategy):
 
         for name, weight in self.model.named_parameters():
             self.fill(weight, whole.pop(name).to(device) if is_source else empty(weight.shape, weight.dtype))
-        types = self.ranks.gather({name: buffer.dtype for name, buffer in buffers.items()})[0]
+        types = self.ranks.all_gather_object({name: buffer.dtype for name, buffer in buffers.items()})[0]
         for name, buffer in buffers.items():
             value = buffer.to(device).contiguous() if is_source else empty(buffer.shape, types[name])
             dist.broadcast(as_collective_dtype(value), 0)

@@ -71,7 +71,7 @@ def pack_4bit_layers(model: nn.Module, ranks: Ranks, gathered: torch.dtype) -> C
     `gathered` is the type in which FSDP gathers the other weights. The result undoes this on rank 0.
     """
     own = [name for name, layer in model.named_modules() if _is_4bit(layer)]
-    if not (names := ranks.gather(own)[0]):
+    if not (names := ranks.all_gather_object(own)[0]):
         return lambda: None
     storage, formats, emptied = fsdp_dtype_for_bytes(gathered, ranks.device), {}, {}
     for name in names if ranks.rank == 0 else ():
@@ -81,7 +81,7 @@ def pack_4bit_layers(model: nn.Module, ranks: Ranks, gathered: torch.dtype) -> C
         for owner, attribute in _slots(layer):
             setattr(owner, attribute, torch.empty(0, dtype=getattr(owner, attribute).dtype))
         emptied[name] = layer
-    for name, each in ranks.gather(formats)[0].items():
+    for name, each in ranks.all_gather_object(formats)[0].items():
         if ranks.rank > 0:
             layer = model.get_submodule(name)
             model.set_submodule(name, PackedLinear(each, torch.empty(0, device="meta"), layer.bias))

@@ -43,7 +43,9 @@ class WeightTable:
 
     def require_same_on_all(self, ranks: Ranks) -> None:
         """Every rank calls this, and all of them raise if any differs."""
-        first, *others = ranks.gather({name: self._describe(weight) for name, weight in self.named.items()})
+        first, *others = ranks.all_gather_object(
+            {name: self._describe(weight) for name, weight in self.named.items()}
+        )
         for rank, other in enumerate(others, 1):
             if name := next((name for name in first | other if first.get(name) != other.get(name)), None):
                 raise UsageError(

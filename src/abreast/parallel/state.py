@@ -64,7 +64,7 @@ def local_state(strategy: Strategy) -> tuple[Tensors, OptimizerIndex]:
         everywhere |= state
     else:
         only_here = state
-        index = {name: entry for part in ranks.gather(index) for name, entry in part.items()}
+        index = {name: entry for part in ranks.all_gather_object(index) for name, entry in part.items()}
     loads = [0] * ranks.size
     for name, tensor in sorted(everywhere.items(), key=lambda item: (-item[1].numel(), item[0])):
         writer = ranks.rank
@@ -80,7 +80,9 @@ def local_state(strategy: Strategy) -> tuple[Tensors, OptimizerIndex]:
 def load_full_state_dict(strategy: Strategy, weights: Mapping[str, torch.Tensor]) -> None:
     """Load rank 0's full `weights` into the model on every rank, one tensor at a time."""
     ranks, state = strategy.ranks, strategy.model.state_dict(keep_vars=True)
-    given = ranks.gather({name: tensor.shape for name, tensor in weights.items() if ranks.rank == 0})[0]
+    given = ranks.all_gather_object(
+        {name: tensor.shape for name, tensor in weights.items() if ranks.rank == 0}
+    )[0]
     for name in state | given:
         if name not in state or given.get(name) != state[name].shape:
             raise UsageError(

@@ -33,7 +33,7 @@ class Zero1Strategy(DDPStrategy):
         def size(optimizer: torch.optim.Optimizer) -> int:
             return sum(len(group["params"]) for group in optimizer.param_groups)
 
-        if sum(self.ranks.gather(size(self.local_optimizer))) != size(self.optimizer):
+        if sum(self.ranks.all_gather_object(size(self.local_optimizer))) != size(self.optimizer):
             raise UsageError(
                 "The weights in one of the optimizer's groups have changed, which zero1 cannot follow. "
                 "Call optimizer.add_param_group, or use strategy ddp."

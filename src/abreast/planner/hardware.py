@@ -116,7 +116,7 @@ def job_hardware(model: nn.Module, settings: Settings, ranks: Ranks) -> Hardware
         room = room_for(model, ranks.device, None)
         room += sum(tensor.nbytes for tensor in beside if tensor.device == ranks.device)
     own = min(room, settings.memory_limit or room), host, ranks.local_size
-    rooms, hosts, local_sizes = zip(*ranks.gather(own), strict=True)
+    rooms, hosts, local_sizes = zip(*ranks.all_gather_object(own), strict=True)
     per_node = ranks.local_size if len(set(local_sizes)) == 1 else ranks.size
     return Hardware(
         "this job",

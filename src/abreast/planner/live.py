@@ -58,7 +58,7 @@ def plan_for_model(
                 )
         except UsageError as error:
             outcome = error
-    shared: Any = ranks.gather(outcome)[0]
+    shared: Any = ranks.all_gather_object(outcome)[0]
     if isinstance(shared, UsageError):
         raise shared
     return shared

@@ -138,7 +138,7 @@ class DPO(CausalLM, DPOObjective):
         ranks, known = engine.runner.ranks, None
         if ranks.rank == 0:
             known = np.load(file) if file.exists() else np.full((len(examples), 2), np.nan, np.float32)
-        reference: Any = ranks.gather(known)[0]
+        reference: Any = ranks.all_gather_object(known)[0]
         if missing := [index for index in needed if np.isnan(reference[index, 0])]:
             reference[missing] = engine.predict(
                 replace(examples, store=examples.store.select(np.array(missing))), self.predict

@@ -74,7 +74,7 @@ class Checkpointing(Hook):
             self.request_save(routine)
         if is_signalled:
             self.manager.close()
-            raise Stopped(next(filter(None, self.ranks.gather(stop_signal()))))
+            raise Stopped(next(filter(None, self.ranks.all_gather_object(stop_signal()))))
 
     def request_save(self, routine: bool) -> None:
         self.save(routine)

@@ -107,9 +107,9 @@ def _load(job: InferenceJob, trained: TrainedModel, ranks: Ranks) -> Any:
         model = trained.load(job.precision, loading_device(job.layout.strategy, ranks.device))
         if trained.adapter:
             load_generation_config(model, trained.adapter)
-    additions = ranks.gather(getattr(model, "additions", None))[0]
+    additions = ranks.all_gather_object(getattr(model, "additions", None))[0]
     if model is None:  # rank 0 will send it its shards
         model = trained.on_meta(job.precision, additions)
     if model.can_generate():
-        model.generation_config.update(**ranks.gather(model.generation_config.to_dict())[0])
+        model.generation_config.update(**ranks.all_gather_object(model.generation_config.to_dict())[0])
     return model

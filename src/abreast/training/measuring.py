@@ -32,7 +32,7 @@ def measure(
     evaluation = task.evaluate(engine, examples, predict=True)
     given = _eval_prediction(task, evaluation, examples)
     # One rank decides, since ranks that disagreed on the best model would wait for each other forever.
-    figures = engine.runner.ranks.gather(compute_metrics(given) if engine.rank == 0 else None)[0]
+    figures = engine.runner.ranks.all_gather_object(compute_metrics(given) if engine.rank == 0 else None)[0]
     return evaluation._replace(metrics=evaluation.metrics | _checked(figures))
 
 

@@ -74,7 +74,9 @@ class Meter(Hook):
     def by_rank(self) -> list[dict[str, Any]]:
         """Return each rank's seconds and peak memory. Every rank calls this."""
         runner = self._engine.runner
-        return runner.ranks.gather(runner.seconds() | {"peak_memory_bytes": peak_memory_bytes(runner.device)})
+        return runner.ranks.all_gather_object(
+            runner.seconds() | {"peak_memory_bytes": peak_memory_bytes(runner.device)}
+        )
 
     def summary(self, plan: Plan, batch_size: int, resumed_from: int | None) -> dict[str, Any]:
         """Return the entries that every `summary.json` has. Every rank calls this."""

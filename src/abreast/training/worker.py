@@ -79,11 +79,17 @@ class TrainingRun:
             device = loading_device(self.attempt.layout.strategy, self.ranks.device)
             with muted(bool(self.attempt.start)):  # a resumed run does not start from these weights
                 model = build_model(model_spec, precision, device)
-        additions = self.ranks.gather(getattr(model, "additions", None))[0] if self.settings.lora_r else None
+        additions = (
+            self.ranks.all_gather_object(getattr(model, "additions", None))[0]
+            if self.settings.lora_r
+            else None
+        )
         if model is None:  # rank 0 will send it its shards
             model = build_meta_model(model_spec, precision, additions)
         if model.can_generate():  # a model on the meta device has not read the checkpoint's
-            model.generation_config.update(**self.ranks.gather(model.generation_config.to_dict())[0])
+            model.generation_config.update(
+                **self.ranks.all_gather_object(model.generation_config.to_dict())[0]
+            )
         return model
 
     def _build_engine(self) -> PlannedEngine[Task]:

@@ -16,7 +16,7 @@ from typing import Any
 from abreast.cluster.mailbox import Mailbox, share_progress
 from abreast.cluster.timeouts import given_ddp_timeout, set_ddp_timeout
 from abreast.files import write_whole
-from abreast.importing import lasting_objects
+from abreast.importing import freeze_gc
 from abreast.launcher.workers.pickling import pickled_result, read_call
 from abreast.launcher.workers.stacks import answer_stack_requests
 from abreast.launcher.workers.step_hook import StepHook
@@ -42,7 +42,7 @@ def main(launcher_pid: int, *arguments: str) -> None:
     worker_pid = os.getpid()
     at_exit.callback(_end_script if is_script else _exit_without_teardown, mailbox, worker_pid)
     try:
-        with lasting_objects():
+        with freeze_gc():
             function, args = read_call(mailbox.call)
         result = function(*args)
         if not is_script:
@@ -84,7 +84,7 @@ def _die_with(launcher_pid: int) -> None:
 
 
 def _stand_by(modules: str) -> list[str]:
-    with lasting_objects(), contextlib.suppress(Exception):  # whatever needs one will report its error
+    with freeze_gc(), contextlib.suppress(Exception):  # whatever needs one will report its error
         for module in modules.split(","):
             importlib.import_module(module)
     arguments, variables, early_errors = json.load(sys.stdin.buffer)

@@ -16,7 +16,7 @@ from abreast.cluster.mailbox import Mailbox
 from abreast.cluster.ranks import Ranks, join_at, leave_ranks
 from abreast.cluster.signals import STOP_SIGNALS, handled_signals
 from abreast.compat.torch import set_tf32
-from abreast.importing import lasting_objects
+from abreast.importing import freeze_gc
 from abreast.launcher.workers.pickling import forget_call, read_call
 
 POLL_SECONDS = 0.005
@@ -28,7 +28,7 @@ def serve(modules: Sequence[str]) -> None:
     # Whether a signal ends the job is up to the caller's process, which a scheduler signals too.
     os.register_at_fork(after_in_child=handled_signals(STOP_SIGNALS, lambda number: None).close)
     atexit.register(mailbox.wait_for_release)  # the others may be about to raise the same
-    with lasting_objects():
+    with freeze_gc():
         for module in modules:
             importlib.import_module(module)
     with mailbox.orders.open() as orders:
