@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.running import attempt_for, job_for, on_ranks
 
 from abreast.training.hook import Hook
-from abreast.training.loop import Loop
+from abreast.training.worker import TrainingRun
 
 MODEL, SAVE_STEPS, SAVES, ROUNDS = "distilbert/distilgpt2", 3, 2, 2
 STEPS = SAVE_STEPS * (SAVES + 1)
@@ -33,15 +33,15 @@ def with_abreast(attempt) -> tuple[list[float], list[float]]:
     ends, pauses = [], []
 
     class StepEnded(Hook):
-        def after_step(self, result):
+        def after_step(self, state, result):
             ends.append(time.perf_counter())
 
     class HooksEnded(Hook):
-        def after_step(self, result):
+        def after_step(self, state, result):
             pauses.append(time.perf_counter() - ends[-1])
 
-    loop = Loop(attempt, lambda event: None)
-    loop.hooks = [StepEnded(loop), *loop.hooks, HooksEnded(loop)]
+    loop = TrainingRun(attempt, lambda event: None)
+    loop.hooks = [StepEnded(), *loop.hooks, HooksEnded()]
     loop.run()
     return ends, pauses[SAVE_STEPS - 1 :: SAVE_STEPS][:SAVES]
 

@@ -23,7 +23,7 @@ from abreast.options import resolve
 from abreast.planner.hardware import find_hardware
 from abreast.run.prepare import prepare_job
 from abreast.training.job import Attempt
-from abreast.training.loop import Loop
+from abreast.training.worker import TrainingRun
 from benchmarks.gpu_benchmark import with_abreast, with_trainer
 from benchmarks.gpu_benchmark.rows import epoch_rows
 from benchmarks.gpu_benchmark.workloads import LEARNING_RATE, LORA_ALPHA, WORKLOADS, Workload
@@ -97,16 +97,16 @@ def attempt_for(workload: Workload, mechanics: dict, folder: Path) -> Attempt:
     options |= {"learning_rate": LEARNING_RATE, "devices": RANKS, "save_strategy": "no", "output_dir": folder}
     if workload.lora_r:
         options |= {"lora_r": workload.lora_r, "lora_alpha": LORA_ALPHA, "lora_target_modules": "all-linear"}
-    settings, _ = resolve(options | mechanics | {"compile": False})  # the simulator has no Triton
+    settings = resolve(options | mechanics | {"compile": False})  # the simulator has no Triton
     job = prepare_job(settings, find_hardware(settings))
     return Attempt(job, job.plan.layout, {}, CheckpointStore(settings.output_dir), None)
 
 
 def train_ours(attempt: Attempt, counter: StepCounter) -> None:
-    loop = Loop(attempt, lambda _: None)
-    paths = loop.engine.runner.mechanics.fast_paths
+    loop = TrainingRun(attempt, lambda _: None)
+    paths = loop.engine.runner.execution.fast_paths
     assert not paths.notices, paths.notices
-    loop.hooks.append(with_abreast._ClockHook(loop, counter))
+    loop.hooks.append(with_abreast._ClockHook(counter))
     loop.run()
 
 

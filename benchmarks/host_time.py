@@ -24,8 +24,9 @@ from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.options import resolve
 from abreast.planner.hardware import find_hardware
 from abreast.run.prepare import prepare_job
+from abreast.training.hook import LoopState
 from abreast.training.job import Attempt
-from abreast.training.loop import Loop
+from abreast.training.worker import TrainingRun
 
 IDS = list(range(10, 18))
 _SHARED = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 1}
@@ -84,11 +85,11 @@ def trainer_steps(model, rows, folder, given):
 
 def abreast_steps(options, compiles, given):
     """The same for abreast's whole loop, with its hooks."""
-    settings, _ = resolve(options | {"compile": compiles, "precision": given.precision})
+    settings = resolve(options | {"compile": compiles, "precision": given.precision})
     job = prepare_job(settings, find_hardware(settings))
     attempt = Attempt(job, job.plan.layout, {}, CheckpointStore(settings.output_dir), None)
-    with mock.patch.object(PerExampleDropout, "obstacle", return_value="a GPU draws torch's masks"):
-        loop = Loop(attempt, lambda _: None)
+    with mock.patch.object(PerExampleDropout, "unsupported_reason", return_value="a GPU draws torch's masks"):
+        loop = TrainingRun(attempt, lambda _: None)
     paths = loop.engine.fast_paths
     assert paths["unpadded"] is True, paths
     assert (paths["compiled"] is True) == compiles, paths
@@ -100,7 +101,7 @@ def abreast_steps(options, compiles, given):
         for step in itertools.islice(steps, given.steps):
             result = loop.engine.train_step(step)
             for hook in loop.hooks:
-                hook.after_step(result)
+                hook.after_step(LoopState(job.schedule.steps, result.step), result)
             ends.append(time.perf_counter())
         return ends
 

@@ -24,7 +24,7 @@ from abreast.options import resolve
 from abreast.planner.hardware import find_hardware
 from abreast.run.prepare import prepare_job
 from abreast.training.job import Attempt
-from abreast.training.loop import Loop
+from abreast.training.worker import TrainingRun
 
 LEVERS = ("in_place_gradients", "unpadded", "skip_unread_tokens", "fused_norms", "per_example_dropout")
 
@@ -42,9 +42,9 @@ def main() -> None:
         rows = Path(scratch, "rows.jsonl")
         workload.write_sample(DATA, given.steps, 0, rows)
         alone = {"devices": 1, "batch_size": workload.batch_size // 2, "output_dir": scratch}
-        settings, _ = resolve(workload.options(str(rows)) | alone)
+        settings = resolve(workload.options(str(rows)) | alone)
         job = prepare_job(settings, find_hardware(settings))
-        loop = Loop(
+        loop = TrainingRun(
             Attempt(job, job.plan.layout, {}, CheckpointStore(Path(scratch)), None), lambda event: None
         )
         first, *steps = loop.engine.steps(loop.examples["train"], 0)
@@ -96,11 +96,11 @@ def fresh(step):
 @contextmanager
 def off(loop, name):
     runner = loop.engine.runner
-    paths = runner.mechanics.fast_paths.without(name, "to compare")
+    paths = runner.execution.fast_paths.without(name, "to compare")
     if name == "per_example_dropout":  # which has also taken over the unpadded row's attention
         paths = paths.using(replace(paths.get(Unpadded), attend=None))
     with (
-        mock.patch.object(runner, "mechanics", replace(runner.mechanics, fast_paths=paths)),
+        mock.patch.object(runner, "execution", replace(runner.execution, fast_paths=paths)),
         mock.patch.object(loop.task, "fast_paths", paths),
     ):
         yield

@@ -12,24 +12,23 @@ from abreast.planner.hardware import find_hardware
 from abreast.run.prepare import prepare_job
 from abreast.training.hook import Hook
 from abreast.training.job import Attempt, Job
-from abreast.training.loop import Loop
+from abreast.training.worker import TrainingRun
 from benchmarks.gpu_benchmark.clock import RoundClock
 from benchmarks.gpu_benchmark.rows import epoch_rows
 from benchmarks.gpu_benchmark.workloads import LEARNING_RATE, LORA_ALPHA, Workload
 
 
-class _LoopWithWeightsOnDevice(Loop):
+class _LoopWithWeightsOnDevice(TrainingRun):
     def _build_model(self):
         with self.ranks.device:  # a CPU takes minutes to draw 8B weights
             return super()._build_model()
 
 
 class _ClockHook(Hook):
-    def __init__(self, loop: Loop, clock: RoundClock) -> None:
-        super().__init__(loop)
+    def __init__(self, clock: RoundClock) -> None:
         self._clock = clock
 
-    def after_step(self, result) -> None:
+    def after_step(self, state, result) -> None:
         self._clock.after_step()
 
 
@@ -41,7 +40,7 @@ def train(workload: Workload, precision: str, folder: Path, clock: RoundClock) -
         Attempt(job, job.plan.layout, {}, CheckpointStore(job.settings.output_dir), None), lambda _: None
     )
     clock.describe = lambda: {"precision": precision, "fast_paths": loop.engine.fast_paths}
-    loop.hooks.append(_ClockHook(loop, clock))
+    loop.hooks.append(_ClockHook(clock))
     loop.run()
 
 
@@ -66,7 +65,7 @@ def _prepare(workload: Workload, precision: str, folder: Path) -> Job:
         # LoRA on random weights is refused, so the plan is made for a model whose weights are never read.
         options["model"] = options["config_name"]
         options |= {"lora_r": workload.lora_r, "lora_alpha": LORA_ALPHA, "lora_target_modules": "all-linear"}
-    settings, _ = resolve(options)
+    settings = resolve(options)
     job = prepare_job(settings, find_hardware(settings))
     without_weights = job.model_spec.settings.model_copy(update={"model": None})
     return replace(job, model_spec=replace(job.model_spec, settings=without_weights))

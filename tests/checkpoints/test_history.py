@@ -2,14 +2,16 @@
 
 import shutil
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
+from support.notices import with_notices
 
 from abreast.checkpoints import history
 from abreast.checkpoints.history import HistoryParts, read_history
-from abreast.checkpoints.io import CheckpointIO
+from abreast.checkpoints.manager import CheckpointManager
 from abreast.checkpoints.store import CheckpointStore, SingleCheckpoint
 from abreast.cluster.devices import DeviceKind
 from abreast.cluster.ranks import Ranks
@@ -45,11 +47,11 @@ def store(tmp_path):
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
             stack.callback(dist.destroy_process_group)
         alone = Ranks(0, 1, 0, 1, torch.device("cpu"), None, DeviceKind.local(False))
-        io = CheckpointIO(alone, store, limit=2)
-        for step in (20_001, 20_002, 20_003):
-            io.save(
-                step, {"a": torch.ones(1)}, {}, ENTRIES[:step], routine=True, best=None, in_background=False
-            )
+        steps = (20_001, 20_002, 20_003)
+        states = (({"a": torch.ones(1)}, {"progress": {"steps": step}}) for step in steps)
+        manager = CheckpointManager(SimpleNamespace(collect=states.__next__), alone, store, limit=2)
+        for step in steps:
+            manager.save({}, ENTRIES[:step])
     return store
 
 
@@ -57,15 +59,15 @@ def test_checkpoints_share_their_history_and_each_can_be_copied_alone(store, tmp
     own = [file for file in store.folder(20_003).iterdir() if file.stat().st_nlink == 1]
     assert sum(file.stat().st_size for file in own) < 3000
     copy = SingleCheckpoint(shutil.copytree(store.folder(20_002), tmp_path / "copy"))
-    assert read_history(copy, 0, tmp_path / "metrics.jsonl") == (ENTRIES[:20_002], [])
+    assert with_notices(read_history, copy, 0, tmp_path / "metrics.jsonl") == (ENTRIES[:20_002], [])
 
 
 def test_a_damaged_part_costs_no_checkpoint_and_is_made_again_if_it_can_be(store, tmp_path):
     next(store.folder(20_003).glob("history-0-*")).write_text("[]")
     folder = RunFolder(tmp_path)
     assert store.fetch(20_003)
-    entries, [notice] = read_history(store, 20_003, folder.metrics)
+    entries, [notice] = with_notices(read_history, store, 20_003, folder.metrics)
     assert entries == ENTRIES[8192:]
     assert "lacks 8,192 earlier lines" in notice
     folder.restart_metrics(ENTRIES)
-    assert read_history(store, 20_003, folder.metrics) == (ENTRIES, [])
+    assert with_notices(read_history, store, 20_003, folder.metrics) == (ENTRIES, [])

@@ -114,9 +114,9 @@ def order_of_events(folder):
     noted(nn.Linear, "to", "slow")
     noted(engine_state, "read_tensors", "slow")
     noted(fsdp.FSDPStrategy, "fill", "slow")
-    noted(ddp, "_wrap_in_ddp", "collective")
+    noted(ddp.DDPStrategy, "_broadcast", "collective")
     noted(fsdp, "distribute_tensor", "collective")
-    noted(step.StepRunner, "train", "collective")
+    noted(step.StepRunner, "backward", "collective")
     for strategy in ("ddp", "fsdp"):
         engine = engine_for(strategy, ddp_timeout=4321)
         steps = engine.steps([torch.ones(2)] * 64)

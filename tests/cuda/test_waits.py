@@ -15,7 +15,7 @@ from abreast.cluster.ranks import join_ranks
 from abreast.engine.gradient_cache import GradientCache
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.run.objects import UserObjects
-from abreast.training.loop import Loop
+from abreast.training.worker import TrainingRun
 
 ROWS = 8
 _TEXTS = list(zip(*(tiny.sentences(ROWS, seed, 7) for seed in range(3)), strict=True))
@@ -71,8 +71,8 @@ def loop_after_a_step(name, folder):
     model = tiny.save_model(folder / "model", model_type, head, **config)
     file = tiny.write_jsonl(folder / "train.jsonl", rows)
     job = job_for(**options, model=model, train_file=file, batch_size=ROWS, output_dir=folder / "run")
-    loop = Loop(attempt_for(job), lambda _: None)
-    loop.annotate_examples()
+    loop = TrainingRun(attempt_for(job), lambda _: None)
+    loop.precompute_reference_outputs()
     take_step(loop, 0)
     return loop
 
@@ -88,10 +88,14 @@ def take_step(loop, epoch):
 def test_a_step_does_not_wait(name, padded, tmp_path):
     if name == "permutation-lm" and Version(transformers.__version__) < Version("5.27"):
         pytest.skip("this version's XLNet makes a mask on the host in each pass")
-    with mock.patch.object(Unpadded, "obstacle", return_value="the test pads") if padded else nullcontext():
+    with (
+        mock.patch.object(Unpadded, "unsupported_reason", return_value="the test pads")
+        if padded
+        else nullcontext()
+    ):
         loop = loop_after_a_step(name, tmp_path)
     assert (loop.engine.fast_paths["unpadded"] is True) != padded
-    assert not loop.engine.runner.mechanics.fast_paths.notices
+    assert not loop.engine.runner.execution.fast_paths.notices
 
     with no_waits():
         result = take_step(loop, 1)

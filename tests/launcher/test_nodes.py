@@ -21,7 +21,8 @@ from abreast.launcher import (
     send_event,
     stop_signal,
 )
-from abreast.launcher.rendezvous.remote_error import RemoteError
+from abreast.launcher.rendezvous.nodes import RemoteError
+from abreast.notices import diverted, muted
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +46,7 @@ def on_nodes(port, program, places=((2, 0), (2, 1)), join_seconds=60, **keywords
     """What `program(nodes)` returns or raises on each node. A place is a count and a rank."""
 
     def node(place):
-        with connect_nodes(*place, "127.0.0.1", port, join_seconds, **keywords) as nodes:
+        with muted(), connect_nodes(*place, "127.0.0.1", port, join_seconds, **keywords) as nodes:
             return program(nodes)
 
     with ThreadPoolExecutor(len(places)) as pool:
@@ -68,7 +69,7 @@ def test_nodes_wait_for_a_late_master_and_a_busy_peer(port, capfd):
     def node(rank):
         assert rank == 1 or waiting.wait(60)
         on_wait = (lambda line: (lines.append(line), waiting.set())) if rank else lambda line: None
-        with connect_nodes(2, rank, "localhost", port, 60, on_wait, lost_seconds=1.5) as nodes:
+        with diverted(on_wait), connect_nodes(2, rank, "localhost", port, 60, lost_seconds=1.5) as nodes:
             time.sleep(2 * rank)
             sockets = [each for child in psutil.Process().children() for each in child.net_connections()]
             return nodes.gather(rank), {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}

@@ -21,8 +21,8 @@ from abreast.run.objects import NO_OBJECTS
 from abreast.run.prepare import prepare_job
 from abreast.run.resume import named_checkpoint
 from abreast.training.job import Attempt
-from abreast.training.loop import train_on_this_rank
 from abreast.training.run_folder import RunFolder
+from abreast.training.worker import train_on_this_rank
 
 
 def has_gpus(count):
@@ -40,7 +40,7 @@ def on_ranks(count, log_dir, function, *args, use_cpu=False):
 
 
 def job_for(devices=1, objects=NO_OBJECTS, **options):
-    settings, _ = resolve({"devices": devices, "use_cpu": not has_gpus(devices), **options})
+    settings = resolve({"devices": devices, "use_cpu": not has_gpus(devices), **options})
     return prepare_job(settings, find_hardware(settings), objects=objects)
 
 

@@ -11,7 +11,7 @@ from support.running import job_for
 
 import abreast
 from abreast.cluster.devices import DeviceKind
-from abreast.engine.mechanics import Mechanics
+from abreast.engine.execution_config import ExecutionConfig
 from abreast.fast_paths.choose import verified_fast_paths
 from abreast.models.loading import build_model
 from abreast.parallel.layout import Layout
@@ -44,7 +44,7 @@ def prepared(folder, model_type, changes, rows, generation=None, **options):
     model.save_pretrained(folder)
     tiny.tokenizer(False).save_pretrained(folder)
     job = job_for(model=str(folder), train_file=rows, precision="fp32", use_cpu=True, **options)
-    model = build_model(job.model_spec, "fp32", CPU)[0]
+    model = build_model(job.model_spec, "fp32", CPU)
     setup = setup_for(model, job.task, DeviceKind.local(False), "fp32", Layout("ddp", 640))
     return job, model.eval(), verified_fast_paths(setup, ALONE)
 
@@ -72,9 +72,13 @@ def test_each_example_has_the_loss_that_it_has_alone(tmp_path, name, layout):
 
 def engine_for(job, model, paths):
     task = job.task.using(paths)
-    mechanics = Mechanics("fp32", Layout("ddp", 640), paths)
-    parts = {"loss": task.loss, "collate": task.collate, "length": task.size, "mechanics": mechanics}
-    return task, abreast.Engine(model, optimizer=lambda weights: torch.optim.SGD(weights, 0), **parts)
+
+    class EngineOnPaths(abreast.Engine):
+        def _choose_execution(self, model, trains):
+            return ExecutionConfig("fp32", Layout("ddp", 640), paths)
+
+    parts = {"loss": task.loss, "collate": task.collate, "length": task.size}
+    return task, EngineOnPaths(model, optimizer=lambda weights: torch.optim.SGD(weights, 0), **parts)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +110,7 @@ def test_each_prompt_gets_the_answer_that_it_gets_alone(tmp_path, name, generati
 def test_a_model_whose_positions_count_the_padding_answers_one_prompt_at_a_time(tmp_path):
     folder = tiny.save_model(tmp_path, "bart", "causal-lm", init_std=0.3)
     job = job_for(model=folder, task="causal-lm", train_file=tiny.id_rows("causal-lm"), use_cpu=True)
-    model = build_model(job.model_spec, "fp32", CPU)[0]
+    model = build_model(job.model_spec, "fp32", CPU)
     setup = setup_for(model, job.task, DeviceKind.local(False), "fp32", Layout("ddp", 640))
     paths = verified_fast_paths(setup, ALONE)
     assert "its trial gave logits" in paths.as_json()["left_padded_prompts"]

@@ -15,12 +15,11 @@ from support.running import _train_all, attempt_for, has_gpus, job_for, on_ranks
 
 import abreast
 from abreast.cli import main
+from abreast.options.resolution import without_training
 from abreast.planner.hardware import find_hardware
-from abreast.planner.inference import inference_layout
-from abreast.run.inference_job import prepare_inference
+from abreast.planner.untraced import inference_layout
+from abreast.run.inference import prepare_inference, resolve_given, resolve_request
 from abreast.run.objects import NO_OBJECTS, UserObjects
-from abreast.run.request import resolve_given, resolve_request
-from abreast.stages import without_training
 from abreast.tasks.base import Evaluation
 from abreast.tasks.causal_lm import CausalLM
 from abreast.training.inference import infer_on_this_rank
@@ -36,7 +35,7 @@ PREFIX = "w1 w2 "
 class Gain(CausalLM):
     """Measures how far the loss has fallen below that of the untrained model."""
 
-    def annotate(self, engine, examples, needed, file):
+    def precompute_reference_outputs(self, engine, examples, needed, file):
         return replace(examples, annotations={"before": np.full(len(examples), engine.evaluate(examples))})
 
     def evaluate(self, engine, examples, *, predict=False):

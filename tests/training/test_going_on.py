@@ -9,23 +9,25 @@ import pytest
 import torch
 import transformers
 from support import tiny
+from support.notices import notices_of
 
 import abreast
+from abreast.checkpoints.finding import Checkpoint
+from abreast.checkpoints.manifest import Manifest
+from abreast.checkpoints.migrations import sampled_files, upgrade_record
 from abreast.checkpoints.store import CheckpointStore
 from abreast.launcher import connect_nodes
 from abreast.models.source import load_config
 from abreast.options import resolve
-from abreast.reporting.terminal import Terminal
+from abreast.planner.hardware import find_hardware
 from abreast.run import prepare
-from abreast.run.earlier_runs import sampled_files
-from abreast.run.first_attempt import first_attempt
 from abreast.run.identity import public_record
+from abreast.run.inference import prepare_inference, resolve_given, resolve_request
 from abreast.run.objects import NO_OBJECTS, UserObjects, stored_objects
-from abreast.run.resume import PreviousRun
+from abreast.run.resume import PreviousRun, first_attempt
 from abreast.run.source import EXPORTED_RECORD, find_source
-from abreast.tasks.dpo import DPO
 from abreast.tasks.examples import Examples
-from abreast.training.job import ResumePoint
+from abreast.tasks.preference import DPO
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TEXTS = [{"text": text} for text in tiny.sentences(6)]
@@ -47,11 +49,12 @@ def model(tmp_path):
 
 def attempt(stored=None, *, finished=False, objects=NO_OBJECTS, **options):
     """Returns what is decided, the job, and the record as it would be stored."""
-    settings, store = resolve({"use_cpu": True, "max_steps": 2, **options})[0], CheckpointStore(Path("out"))
-    start = stored and ResumePoint(store, 1, {"run": stored}, True)
+    settings, store = resolve({"use_cpu": True, "max_steps": 2, **options}), CheckpointStore(Path("out"))
+    stored = stored and upgrade_record(stored)
+    start = stored and Checkpoint(store, Manifest(1, True, {}, {"run": stored}))
     previous = PreviousRun(settings, stored, {"steps": 2} if finished else None, start, None)
     with connect_nodes(1, 0, None, 0, 0) as alone:
-        made, is_done = first_attempt(settings, objects, previous, store, alone, Terminal())
+        made, is_done = first_attempt(settings, objects, previous, store, alone)
     decision = "done" if is_done else "resume" if made.start else "begin"
     return decision, made.job, json.loads(json.dumps(public_record(made.record, settings)))
 
@@ -204,6 +207,15 @@ def test_a_released_run_keeps_its_rows_without_targets(model, emptied):
         assert (decision, len(job.stores["train"])) == ("resume", 4)
 
 
+def test_later_checkpoints_of_a_run_of_the_first_release_say_how_it_began(model):
+    options = {"model": model, "train_file": TEXTS}
+    stored = as_released(attempt(**options)[2], model)
+    del stored["parameters_version"], stored["streamed"]
+    for _ in range(2):
+        decision, job, stored = attempt(stored, streaming=True, **options)
+        assert (decision, job.is_streamed, stored["parameters_version"]) == ("resume", False, 1)
+
+
 def test_a_released_reranker_keeps_its_squared_error(tmp_path):
     bert = tiny.save_model(tmp_path / "bert", "bert", "classification", num_labels=1)
     options = {"model": bert, "train_file": [{"text": f"w{row}", "label": row % 2} for row in range(4)]}
@@ -246,7 +258,8 @@ def test_a_stored_task_is_imported_only_on_the_users_word(model, monkeypatch):
             call()
     abreast.export(model, model.parent / "exported", task="causal-lm")
     assert not (model / "imported").exists()
-    assert find_source(resolve({"model": model, "trust_remote_code": True})[0]).recipe["task"] == "named:Task"
+    source = find_source(resolve({"model": model, "trust_remote_code": True}))
+    assert source.export_metadata["task"] == "named:Task"
 
 
 def test_a_module_that_an_adapter_names_is_not_imported(model, monkeypatch):
@@ -266,10 +279,23 @@ def test_a_module_that_an_adapter_names_is_not_imported(model, monkeypatch):
 
 def test_a_kernel_that_a_config_names_is_not_fetched(model):
     def kernels(**options):
-        config = load_config(resolve({"model": model, **options})[0])
+        config = load_config(resolve({"model": model, **options}))
         return config._attn_implementation, config._experts_implementation
 
     assert kernels(config_overrides={"_attn_implementation": "me/kernel"}) == (None, None)
     edit_json(model / "config.json", attn_implementation="me/kernel", experts_implementation="eager")
     assert kernels() == (None, "eager")
     assert kernels(trust_remote_code=True) == ("me/kernel", "eager")
+
+
+def test_data_that_could_not_be_trained_on_is_predicted_with_a_notice_unless_it_has_no_targets(model):
+    def notices(split, rows):
+        layers = [{"model": model, f"{split}_file": rows, "max_length": 8, "use_cpu": True, "devices": 1}]
+        request = resolve_request(layers, *resolve_given(layers, split))
+        return " ".join(notices_of(prepare_inference, request, find_hardware(request.settings), NO_OBJECTS))
+
+    rows = [{"prompt": "w1 " * words, "completion": "w2"} for words in (2, 20, 20, 20)]
+    assert "could not serve" not in notices("test", rows[:1]) + notices("test", [{"prompt": "w1"}])
+    assert "could not serve as training data: max_length" in notices("test", rows)
+    with pytest.raises(abreast.UsageError, match="no targets"):
+        notices("validation", rows)

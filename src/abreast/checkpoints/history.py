@@ -1,20 +1,24 @@
-"""Stores what a run has logged in files that never change, so that a save need not write it all again."""
+"""Reads what a run has logged, and stores it in files that never change, so that no save writes it all."""
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from abreast.checkpoints.migrations import inline_history
 from abreast.checkpoints.store import CheckpointStore
+from abreast.notices import logger
 
 Entry = dict[str, Any]
 """One object of `metrics.jsonl`, or of a Trainer's `log_history`."""
 
 MOST_ENTRIES = 2**13
 """In one part. It bounds what a save writes again."""
+Figures = Mapping[str, Any]
+"""One object of `metrics.jsonl`."""
 
 
 def to_json(value: Any) -> Any:
@@ -64,34 +68,38 @@ class HistoryParts:
         return list(parts)
 
 
-def read_history(store: CheckpointStore, step: int, metrics: Path) -> tuple[list[Entry], list[str]]:
-    """Return the history of a checkpoint, and notices.
+def read_history(store: CheckpointStore, step: int, metrics: Path) -> list[Entry]:
+    """Return the history of a checkpoint.
 
     Checkpoints share their parts, so a damaged one must not cost a run all of them. It is made again from
     the file `metrics` if that has the same entries, and otherwise left out.
     """
-    entries: list[Entry] = []
+    manifest = store.manifest(step)
+    entries = inline_history(manifest.state)
     logged: list[Entry] | None = None
-    notices = []
-    for name, part in sorted(store.manifest(step).history.items(), key=lambda item: item[1]["start"]):
+    for name, part in sorted(manifest.history.items(), key=lambda item: item[1]["start"]):
         content = store.read_history_part(step, name)
         if hashlib.sha256(content).hexdigest() != part["sha256"]:
-            logged = _read_lines(metrics) if logged is None else logged
+            logged = read_metrics(metrics) if logged is None else logged
             content = Part.of(logged, part["start"], part["end"]).content
         if hashlib.sha256(content).hexdigest() == part["sha256"]:
             entries += json.loads(content)
         else:
-            notices.append(
+            logger.warning(
                 f"{name} of {store.where(step)} is missing or damaged, so {metrics.name} lacks "
                 f"{part['end'] - part['start']:,} earlier lines. The weights are not affected."
             )
-    return entries, notices
-
-
-def _read_lines(metrics: Path) -> list[Entry]:
-    entries = []
-    # A kill may have cut the last line short.
-    with suppress(FileNotFoundError, ValueError), metrics.open("rb") as lines:
-        for line in lines:
-            entries.append(json.loads(line))
     return entries
+
+
+def read_metrics(metrics: Path) -> list[Entry]:
+    entries = []
+    with suppress(FileNotFoundError), metrics.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError):  # a line that is still being written, or that a kill cut short
+                entries.append(json.loads(line))
+    return entries
+
+
+def is_evaluation(figures: Figures) -> bool:
+    return "loss" not in figures

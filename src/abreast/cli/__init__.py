@@ -9,9 +9,11 @@ import click
 
 from abreast.closed_output import discard_closed_output
 from abreast.errors import AbreastError, did_you_mean, printable
+from abreast.notices import logger
 from abreast.redaction import redact
 from abreast.version import VERSION
 
+_RUNS = ("train", "evaluate", "predict", "plan", "preview")
 _COMMANDS = [
     "train",
     "evaluate",
@@ -34,7 +36,7 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name in _COMMANDS:
-            return getattr(importlib.import_module(f"abreast.cli.{name}"), name)
+            return getattr(importlib.import_module(f"abreast.cli.{'runs' if name in _RUNS else name}"), name)
         if ctx.resilient_parsing or name.startswith("-"):
             return None
         nearest = did_you_mean(name, _COMMANDS) or f" The commands are {', '.join(_COMMANDS)}."
@@ -51,8 +53,13 @@ def abreast() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
-    with discard_closed_output():
-        return _run(arguments)
+    # A library may give the root logger a handler, which must not take over the command's output.
+    propagates, logger.propagate = logger.propagate, False
+    try:
+        with discard_closed_output():
+            return _run(arguments)
+    finally:
+        logger.propagate = propagates
 
 
 def _run(arguments: Sequence[str] | None) -> int:

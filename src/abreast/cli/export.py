@@ -1,26 +1,16 @@
 """`abreast export`"""
 
-from typing import Any
-
 import click
 
+from abreast.cli.flags import single_flag
 from abreast.errors import printable
-from abreast.importing import lasting_objects
-from abreast.options import schema
+from abreast.importing import freeze_gc
+from abreast.notices import shown_by
 
-_OPTIONS = {
-    "output_dir": "TEXT",
-    "merge_lora": "[BOOL]",
-    "save_dtype": "TEXT",
-    "overwrite_output_dir": "[BOOL]",
-    "task": "TEXT",
-    "tokenizer_name": "TEXT",
-    "config_overrides": "A=1,...",
-    "model_revision": "TEXT",
-    "cache_dir": "TEXT",
-    "token": "TEXT",
-    "trust_remote_code": "[BOOL]",
-}
+_OPTIONS = (
+    *("output_dir", "merge_lora", "save_dtype", "overwrite_output_dir", "task", "tokenizer_name"),
+    *("config_overrides", "model_revision", "cache_dir", "token", "trust_remote_code"),
+)
 _OWN_HELP = {
     "output_dir": "The folder to write.",
     "merge_lora": "Write the whole model with the adapter merged in, instead of the adapter.",
@@ -30,14 +20,8 @@ _OWN_HELP = {
 }
 
 
-def _flag(name: str) -> click.Option:
-    bare: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if _OPTIONS[name] == "[BOOL]" else {}
-    description = _OWN_HELP.get(name) or schema.description(name).replace("`", "")
-    return click.Option([f"--{name}"], metavar=_OPTIONS[name], help=description, **bare)
-
-
 @click.command(
-    params=[_flag(name) for name in _OPTIONS],
+    params=[single_flag(name, _OWN_HELP.get(name)) for name in _OPTIONS],
     context_settings={"token_normalize_func": lambda word: word.replace("-", "_")},
 )
 @click.argument("source")
@@ -46,11 +30,9 @@ def export(source: str, **flags: str | None) -> None:
 
     SOURCE is a run's folder, a checkpoint or an adapter. It is only read.
     """
-    with lasting_objects():
+    with freeze_gc():
         from abreast.run.export import export_model  # Loads torch, which help need not wait for.
 
-    folder, notices = export_model(
-        source, {name: value for name, value in flags.items() if value is not None}
-    )
-    for line in [*notices, f"The model is in {folder}"]:
-        click.echo(printable(line))
+    with shown_by(click.echo):
+        folder = export_model(source, {name: value for name, value in flags.items() if value is not None})
+    click.echo(printable(f"The model is in {folder}"))

@@ -17,7 +17,7 @@ _SPELLINGS = "abreast.spellings"
 
 
 class SettingsCommand(click.Command):
-    """Takes `[CONFIG] [--option VALUE ...]`, and calls its function with `settings` and `notices`."""
+    """Takes `[CONFIG] [--option VALUE ...]`, and calls its function with `layers` for `resolve`."""
 
     def __init__(self, *args: Any, own_heading: str = "Other", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -41,12 +41,8 @@ class SettingsCommand(click.Command):
         for name, spelled in ctx.meta[_SPELLINGS].items():
             is_list = RULES[name].takes_several() and len(values[name]) > 1
             flags[spelled] = list(values[name]) if is_list else values[name][-1]
-        ctx.params |= self._arguments([read_config(config) if config else {}, flags])
+        ctx.params["layers"] = [read_config(config) if config else {}, flags]
         return super().invoke(ctx)
-
-    def _arguments(self, layers: list[Any]) -> dict[str, Any]:
-        settings, notices = resolve(*layers)
-        return {"settings": settings, "notices": notices}
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return ["[CONFIG]", "[--option VALUE ...]"]
@@ -62,13 +58,6 @@ class SettingsCommand(click.Command):
                 formatter.write_dl([record for name in names if (record := records[name])], col_max=36)
 
 
-class LayersCommand(SettingsCommand):
-    """Calls its function with `layers`: the options of CONFIG and of the flags, for it to `resolve`."""
-
-    def _arguments(self, layers: list[Any]) -> dict[str, Any]:
-        return {"layers": layers}
-
-
 def setting_flag(name: str) -> click.Option:
     """Make the flag of a setting. Its values stay text, so that `resolve` parses every source alike."""
     if name not in Settings.model_fields:
@@ -82,6 +71,13 @@ def setting_flag(name: str) -> click.Option:
     return click.Option(
         [f"--{name}"], multiple=True, metavar=_metavar(name), help=" ".join(filter(None, sentences))
     )
+
+
+def single_flag(name: str, description: str | None = None) -> click.Option:
+    """Make the flag of a setting for a command that takes only a few, each with one value."""
+    bare: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if schema.holds(name, bool) else {}
+    description = description or schema.description(name).replace("`", "")
+    return click.Option([f"--{name}"], metavar=_metavar(name), help=description, **bare)
 
 
 def _metavar(name: str) -> str:

@@ -1,16 +1,20 @@
-"""Hides the differences between GPUs and CPUs in counting devices, moving tensors and measuring memory."""
+"""Hides the differences between GPUs and CPUs: their number, precision, transfers, timing and memory."""
 
 import ctypes
 import gc
+import io
 import os
+import pickle
 import platform
 import re
 import resource
 import sys
+import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import psutil
 import torch
@@ -18,6 +22,7 @@ import torch
 from abreast.cluster.drivers import nvidia_smi, require_kernels, require_no_unusable_gpus
 from abreast.compat.torch import cpu_has_bf16, reconcile_tf32, set_tf32
 from abreast.errors import UsageError
+from abreast.notices import logger
 from abreast.options import Precision
 
 _M_MMAP_THRESHOLD = -3
@@ -26,6 +31,11 @@ SMALL_KERNEL_CACHES = {"LRU_CACHE_CAPACITY": "32", "ONEDNN_PRIMITIVE_CACHE_CAPAC
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _memory_fractions = [1.0]
 """The whole card, and then the cap of each `limited_memory` that is open."""
+
+T = TypeVar("T")
+
+_OVERFLOW_IN_FP16 = {"t5", "mt5", "umt5", "longt5", "switch_transformers", "t5gemma"}
+_MAY_OVERFLOW = "This model comes in bf16, and may overflow in fp16. If its loss is non-finite, use fp32."
 
 
 @dataclass(frozen=True)
@@ -107,6 +117,39 @@ def bind_device(local_rank: int) -> torch.device:
     return torch.device("cuda", local_rank)
 
 
+def choose_precision(
+    asked: Precision | Literal["auto"], kind: DeviceKind, model_type: str = "", is_bf16_model: bool = False
+) -> tuple[Precision, str, list[str]]:
+    """Return the precision, the reason for it, and any warnings."""
+    overflows = model_type in _OVERFLOW_IN_FP16
+    risks = [_MAY_OVERFLOW] if is_bf16_model and kind.is_gpu and not overflows else []
+    if asked == "auto":
+        if kind.has_bf16:
+            return "bf16", f"the {kind.name} computes it natively", []
+        if kind.is_gpu and not overflows:
+            return "fp16", f"the {kind.name} has no bf16; the loss is scaled", risks
+        why_not_fp16 = ", and T5 overflows in fp16" if kind.is_gpu else ""
+        return "fp32", f"the {kind.name} has no bf16{why_not_fp16}", []
+    if asked == "bf16" and not kind.has_bf16:
+        if kind.is_gpu:
+            raise UsageError(f"The {kind.name} has no bf16. Use precision auto, fp16 or fp32.")
+        return asked, "as given", ["This CPU only emulates bf16, which is many times slower than fp32."]
+    if asked != "fp16":
+        return asked, "as given", []
+    warnings = (
+        ["T5 overflows in fp16, which ends in a non-finite loss. Use bf16 or fp32."] if overflows else []
+    )
+    if kind.is_gpu:
+        return asked, "as given; the loss is scaled", warnings + risks
+    return "fp32", "in place of fp16", ["fp16 needs a GPU, so this run falls back to fp32.", *warnings]
+
+
+def warn_without_tf32(asked: bool, kind: DeviceKind) -> None:
+    """Warn if the GPU has no TF32, since torch ignores it silently. It came with bf16."""
+    if asked and kind.is_gpu and not kind.has_bf16:
+        logger.warning(f"tf32 has no effect: the {kind.name} has no TF32.")
+
+
 def configure_kernels(*, deterministic: bool, tf32: bool | None) -> None:
     """With `tf32` None, products and convolutions keep the precision that the process has chosen."""
     for name, value in SMALL_KERNEL_CACHES.items():
@@ -130,7 +173,7 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Draw from `seed` inside, and leave the caller's random streams as they were."""
     on_gpu = device.type == "cuda"
-    with torch.random.fork_rng([device] if on_gpu else []):
+    with torch.random.fork_rng([device] if on_gpu else [], device_type="cuda"):
         torch.default_generator.manual_seed(seed)
         if on_gpu:
             torch.cuda.manual_seed(seed)
@@ -151,6 +194,34 @@ def to_device(batch: Any, device: torch.device) -> Any:
         moved = [to_device(value, device) for value in batch]
         return type(batch)(*moved) if hasattr(batch, "_fields") else type(batch)(moved)
     return batch
+
+
+def on_host(value: T) -> T:
+    """A copy of `value` in which every tensor, however it is nested, is on the CPU and owns its memory.
+
+    A GPU's tensor would be unpickled on that same GPU by every rank, and a view would take its whole batch
+    along. Pickle does the walking, since it must reach all of a result anyway.
+    """
+    copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # the original is held so that its id stays
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, part: Any) -> int | None:
+            if not isinstance(part, torch.Tensor):
+                return None
+            if id(part) not in copies:
+                copies[id(part)] = part, part.detach().to("cpu", copy=True)
+            return id(part)
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: int) -> torch.Tensor:
+            return copies[key][1]
+
+    stream = io.BytesIO()
+    Pickler(stream).dump(value)
+    stream.seek(0)
+    result: T = Unpickler(stream).load()
+    copies.clear()  # the classes above are freed only by the garbage collector, and would hold the originals
+    return result
 
 
 class HostCopy:
@@ -228,3 +299,49 @@ def trim_heap_eagerly(device: torch.device) -> None:
     """Have glibc give a CPU's freed tensors back at once. Its heap is faster, but holds on to them."""
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
+
+
+class Stopwatch:
+    """Adds up intervals of a device's time with CUDA events, so that the host does not wait for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._seconds = 0.0
+        self._start: Any = None
+        self._pending: deque[tuple[Any, Any]] = deque()
+
+    def start(self, *_: Any) -> None:
+        self._start = self._mark()
+
+    def stop(self, *_: Any) -> None:
+        start, self._start = self._start, None
+        if start is None:
+            return
+        if not self._on_gpu:
+            self._seconds += self._mark() - start
+            return
+        self._pending.append((start, self._mark()))
+        while self._pending and self._pending[0][1].query():
+            self._count_oldest()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self.start()
+        yield
+        self.stop()
+
+    def read(self) -> float:
+        """Return the total seconds so far. This waits for the device."""
+        while self._pending:
+            self._pending[0][1].synchronize()
+            self._count_oldest()
+        return self._seconds
+
+    def _count_oldest(self) -> None:
+        start, end = self._pending.popleft()
+        self._seconds += start.elapsed_time(end) / 1000
+
+    def _mark(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))

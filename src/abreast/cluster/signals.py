@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import select
 import signal
 import threading
 import time
@@ -34,6 +35,11 @@ class Interrupted(AbreastError):
         return self._message
 
 
+def stop_exception(number: int) -> BaseException:
+    """Return the exception by which that signal ends the user's script."""
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
 @contextlib.contextmanager
 def collected_signals() -> Iterator[list[int]]:
     """Yield a list to which stop signals are appended, so that none can break into starting or cleaning up.
@@ -53,52 +59,41 @@ def collected_signals() -> Iterator[list[int]]:
         yield received
 
 
-def defer_stops() -> None:
+def defer_stops() -> contextlib.ExitStack:
     """Make a stop signal only set `stop_signal()`, so that work can be saved. Call it in the main thread.
 
-    Under our launcher, a signal still ends the job at once until every worker has called this. Without a
-    launcher to end it, a second signal does.
+    That lasts until the result is closed, if ever. Under our launcher, a signal still ends the job at once
+    until every worker has called this. Without a launcher to end it, a second signal does.
     """
-    _defer_stops()
-
-
-@contextlib.contextmanager
-def deferred_stops() -> Iterator[None]:
-    """Defer stop signals as `defer_stops` does, but only inside: the user's script goes on afterwards."""
-    global _is_deferring
-    handlers = _defer_stops()
-    try:
-        yield
-    finally:
-        if handlers is not None:
-            handlers.close()
-            _deferred.clear()
-            _is_deferring = False
-            if MAILBOX_VARIABLE in os.environ:
-                Mailbox.of_this_worker().deferring.unlink(missing_ok=True)
-
-
-def _defer_stops() -> contextlib.ExitStack | None:
     global _is_deferring
     mailbox = Mailbox.of_this_worker() if MAILBOX_VARIABLE in os.environ else None
+    undo = contextlib.ExitStack()
     if _is_deferring or (mailbox and not mailbox.may_defer.exists()):
-        return None
+        return undo
+
+    @undo.callback
+    def forget() -> None:
+        global _is_deferring
+        _deferred.clear()
+        _is_deferring = False
+        if mailbox:
+            mailbox.deferring.unlink(missing_ok=True)
 
     def defer(number: int) -> None:
         if mailbox:
             mailbox.signal_file(number).touch()
             mailbox.stop_request.touch()
         elif _deferred and time.monotonic() > _deferred[0][1] + DUPLICATE_SECONDS:
-            raise SystemExit(128 + number)
+            raise stop_exception(number)
         _deferred.append((number, time.monotonic()))
 
     # A pool ends its children with SIGTERM, which must neither spare them nor stop the job.
-    handlers = handled_signals(STOP_SIGNALS, defer)
+    handlers = undo.enter_context(handled_signals(STOP_SIGNALS, defer))
     os.register_at_fork(after_in_child=handlers.close)
     _is_deferring = True
     if mailbox:
         mailbox.deferring.touch()
-    return handlers
+    return undo
 
 
 def stop_signal() -> int | None:
@@ -108,6 +103,37 @@ def stop_signal() -> int | None:
     if MAILBOX_VARIABLE in os.environ and (request := Mailbox.of_this_worker().stop_request).exists():
         return int(request.read_text() or signal.SIGTERM)
     return None
+
+
+class SignalWatch(contextlib.ExitStack):
+    """Shows another thread the signals for the main thread, which handles none while in a collective."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._received, self._sent = os.pipe()
+        self.callback(os.close, self._received)
+        self.callback(os.close, self._sent)
+        os.set_blocking(self._sent, False)
+        self._earlier, self._deferred_at = -1, math.inf
+        if threading.current_thread() is threading.main_thread():
+            self._earlier = signal.set_wakeup_fd(self._sent)
+            self.callback(signal.set_wakeup_fd, self._earlier)
+
+    def wait(self, seconds: float) -> int | None:
+        """Sleep until woken, or for `seconds`. Return a signal whose handler is to raise, if one came."""
+        poller = select.poll()
+        poller.register(self._received, select.POLLIN)
+        if not poller.poll(seconds * 1000) or not (number := os.read(self._received, 1)[0]):
+            return None
+        if self._earlier != -1:  # asyncio's
+            os.write(self._earlier, bytes([number]))
+        if _is_deferring and number in STOP_SIGNALS:
+            self._deferred_at = min(self._deferred_at, time.monotonic())
+            return number if time.monotonic() > self._deferred_at + DUPLICATE_SECONDS else None
+        return number if signal.getsignal(number) is signal.default_int_handler else None
+
+    def wake(self) -> None:
+        os.write(self._sent, b"\0")
 
 
 def handled_signals(numbers: Sequence[int], handler: Callable[[int], None]) -> contextlib.ExitStack:

@@ -7,13 +7,15 @@ import functools
 import inspect
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -30,6 +32,18 @@ cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attentio
 CAN_REDISPATCH = hasattr(torch.overrides, "redispatch_function")
 _PRODUCT_ELEMENTS = 2**24
 """The size of the largest temporary in `cuda_addmm_mixed`."""
+flash_attention_forward = torch.ops.aten._flash_attention_forward
+efficient_attention_forward = torch.ops.aten._efficient_attention_forward
+masked_efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
+to_copy = torch.ops.aten._to_copy.default
+_c10d: Any = dist.distributed_c10d
+_TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "tags_to_pg", "pg_to_tag")
+_UNUSED_TAG = 2**30
+
+
+def needs_data(op: Any) -> bool:
+    """Whether the operator reads a value, or gives a result whose shape depends on values."""
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 
 def mutates_arguments(op: Any) -> bool:
@@ -115,13 +129,11 @@ def cuda_addmm_mixed(total: torch.Tensor, left: torch.Tensor, right: torch.Tenso
         part.add_(torch.mm(factor, right, out_dtype=total.dtype))
 
 
-def ddp_syncing_buffers_once(module: nn.Module, **options: Any) -> DistributedDataParallel:
-    """Wrap `module` in a DDP that broadcasts rank 0's buffers now, and not before each forward pass."""
-    if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:  # from 2.13
-        return DistributedDataParallel(module, forward_sync_buffers=False, **options)
-    ddp = DistributedDataParallel(module, **options)
-    ddp.broadcast_buffers = False  # as an argument, it would skip the first broadcast too
-    return ddp
+def ddp_without_broadcasts(module: nn.Module, **options: Any) -> DistributedDataParallel:
+    """Wrap `module` in a DDP that sends no weights or buffers, neither now nor before a forward pass."""
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # from 2.13
+    options["forward_sync_buffers" if is_renamed else "broadcast_buffers"] = False
+    return DistributedDataParallel(module, init_sync=False, **options)
 
 
 def remove_ddp_hooks(ddp: DistributedDataParallel) -> None:
@@ -137,9 +149,31 @@ def reduce_scatter_unused_params(root: Any) -> None:
     if hasattr(root, "set_reduce_scatter_unused_params"):
         root.set_reduce_scatter_unused_params(True)
         return
-    for module in root.modules():
-        if hasattr(module, "_get_fsdp_state") and (group := module._get_fsdp_state()._fsdp_param_group):
-            group.post_backward = functools.partial(_with_zero_gradients, group, group.post_backward)
+    for group in _fsdp_groups(root):
+        group.post_backward = functools.partial(_with_zero_gradients, group, group.post_backward)
+
+
+def _fsdp_groups(root: Any) -> list[Any]:
+    states = [module._get_fsdp_state() for module in root.modules() if hasattr(module, "_get_fsdp_state")]
+    return [state._fsdp_param_group for state in states if state._fsdp_param_group]
+
+
+def refresh_fsdp_dtypes(root: Any) -> None:
+    """Have FSDP choose its gradients' types again. It does so once, from the weights that then train."""
+    for group in _fsdp_groups(root):
+        group._init_mp_dtypes()
+
+
+def forget_fsdp_state(model: nn.Module) -> None:
+    """Remove the modules from FSDP's registry, and the state dict hooks that its first pass gave them."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    for module in model.modules():
+        _module_state_mapping.pop(module, None)
+        for hooks in (module._state_dict_pre_hooks, module._load_state_dict_pre_hooks):
+            for key, hook in list(hooks.items()):
+                if getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
+                    del hooks[key]
 
 
 def _with_zero_gradients(group: Any, post_backward: Callable[..., None], *arguments: Any) -> None:
@@ -245,9 +279,14 @@ def tensor_version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def set_fused_grad_scale(optimizer: Any, scale: torch.Tensor, found_inf: torch.Tensor) -> None:
+@contextmanager
+def fused_grad_scale(optimizer: Any, scale: torch.Tensor, found_inf: torch.Tensor) -> Iterator[None]:
     """Have a fused optimizer divide by `scale`, and skip its step if `found_inf`, as GradScaler does."""
     optimizer.grad_scale, optimizer.found_inf = scale, found_inf.to(scale)
+    try:
+        yield
+    finally:
+        del optimizer.grad_scale, optimizer.found_inf
 
 
 def has_known_value(fake: Any) -> bool:
@@ -266,6 +305,53 @@ LIBUV_TAKES_LISTENER = torch.__version__ >= "2.9"
 
 def set_default_group_timeout(timeout: timedelta) -> None:
     """Change the timeout of the default process group, which must exist."""
-    c10d: Any = torch.distributed.distributed_c10d
-    set_timeout = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout  # its name up to torch 2.13
+    set_timeout = getattr(_c10d, "set_timeout", None) or _c10d._set_pg_timeout  # its name up to torch 2.13
     set_timeout(timeout)
+
+
+@contextmanager
+def groups_set_aside() -> Iterator[None]:
+    """Hide this process's groups inside, so that the block can make and destroy a default group."""
+    world = _c10d._world
+    tables = {name: dict(getattr(world, name)) for name in _TABLES}
+    default, count, hook = world.default_pg, world.group_count, sys.excepthook
+    timeouts = _c10d.default_pg_timeout, _c10d.default_pg_nccl_timeout
+    _replace_groups({}, None, 0)
+    try:
+        yield
+    finally:
+        _replace_groups(tables, default, count)
+        _c10d.default_pg_timeout, _c10d.default_pg_nccl_timeout = timeouts
+        sys.excepthook = hook  # each new default group wraps it, to put the rank before every line
+
+
+def _replace_groups(tables: dict[str, dict[Any, Any]], default: Any, count: int) -> None:
+    world = _c10d._world
+    for name in _TABLES:
+        getattr(world, name).clear()
+        getattr(world, name).update(tables.get(name, {}))
+    _c10d._unregister_all_process_groups()
+    for group, name in world.pg_names.items():
+        _c10d._register_process_group(name, group)
+    _c10d._update_default_pg(default)
+    world.group_count = count
+    forget_meshes()
+
+
+def forget_meshes() -> None:
+    """Clear DTensor's cache, in which an old mesh, with its groups, would stand in for an equal new one."""
+    if tensors := sys.modules.get("torch.distributed.tensor"):
+        tensors.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+        if clear := getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", None):  # newer torch's
+            clear()
+
+
+def abort_groups() -> None:
+    """Destroy every group without waiting for its peers. A thread that waits in a collective is let go."""
+    for group, (backend, _) in list(_c10d._world.pg_map.items()):
+        # gloo has no abort, but it closes all connections of a group in which a wait times out.
+        for peer in set(range(group.size())) - {group.rank()} if backend == "gloo" else ():
+            with suppress(RuntimeError):
+                group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+    if dist.is_initialized():
+        _c10d._abort_process_group()

@@ -2,11 +2,9 @@
 
 import copy
 import functools
-import json
 import os
-import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,35 +13,29 @@ import numpy as np
 import torch
 from torch import nn
 
-from abreast.checkpoints import open_store
 from abreast.checkpoints.locks import process_owner
-from abreast.closed_output import discard_closed_output
 from abreast.cluster.devices import limited_memory
-from abreast.cluster.heartbeat import note_first_step, note_progress
+from abreast.cluster.mailbox import note_first_step, note_progress
 from abreast.cluster.ranks import join_ranks
-from abreast.cluster.signals import defer_stops, stop_signal
 from abreast.cluster.timeouts import set_ddp_timeout
 from abreast.engine.checkpointer import Checkpointer
 from abreast.engine.examples import LazyExample, LazyExamples, Length
-from abreast.engine.mechanics import Mechanics, mechanics_for_loop
+from abreast.engine.execution_config import ExecutionConfig, execution_config_for_loop
+from abreast.engine.passes import Collate
 from abreast.engine.state import EngineState
-from abreast.engine.step import Collate, Loss, StepRunner, checked_loss
-from abreast.engine.store_lock import StoreLock
+from abreast.engine.step import Loss, StepRunner, SummedStep, checked_loss
 from abreast.errors import UsageError
-from abreast.models.any_module import save_weights
 from abreast.models.float16 import refuse_trained_float16
-from abreast.models.model_object import require_trainable_module
-from abreast.options import resolve
+from abreast.models.model_object import require_plain_module
+from abreast.models.saving import save_weights
+from abreast.notices import logger
+from abreast.options import resolve_quietly
 from abreast.parallel.randomness import epoch_order
 from abreast.parallel.state import load_full_state_dict
-from abreast.parallel.strategy import OptimizerFactory, build_strategy
+from abreast.parallel.strategy import OptimizerFactory, strategy_class
 from abreast.parallel.update import StepResult
 
 T = TypeVar("T")
-
-_NEED_WHOLE_MATRICES = ("Adafactor", "Muon")
-_CHECKPOINTS_KEPT = 2
-"""The newest, and one to fall back on."""
 
 
 @dataclass(frozen=True)
@@ -62,20 +54,22 @@ class Engine:
     Every rank builds one, and makes the same calls with the same data. `docs/python.md` has the details.
 
     optimizer: parameters -> optimizer. It is called once the model has been spread over the devices.
+        With None, the engine only evaluates.
     loss: (model, batch) -> (summed loss, number of targets).
     collate: list of examples -> batch. The engine moves the batch to the device.
     batch_size: examples in a step, over all devices.
     length: example -> tokens, to balance the devices. By default that of its `input_ids`, or else 1.
     scheduler: optimizer -> scheduler, which is stepped after each step that fp16 does not skip.
+    keep_initial_weights: under fsdp, keep them on rank 0's host, for `close(gather=False)`.
 
-    `mechanics`, `runner` and `state` are for abreast's own loop, which has a plan, and may change.
+    `runner` and `state` are for abreast's own loop, and may change.
     """
 
     def __init__(
         self,
         model: nn.Module,
         *,
-        optimizer: OptimizerFactory,
+        optimizer: OptimizerFactory | None,
         loss: Loss,
         collate: Collate,
         batch_size: int = 32,
@@ -91,10 +85,9 @@ class Engine:
         cpu_offload: bool = False,
         memory_limit: int | str | None = None,
         ddp_timeout: float | None = None,
-        mechanics: Mechanics | None = None,
+        keep_initial_weights: bool = False,
     ) -> None:
         _require_factories(optimizer, scheduler)
-        self.on_notice: Callable[[str], None] = _print_notice
         options = {
             "batch_size": batch_size,
             "shuffle": shuffle,
@@ -107,48 +100,41 @@ class Engine:
             "cpu_offload": cpu_offload,
             "memory_limit": memory_limit,
         }
-        self._settings = settings = resolve(
+        self._settings = settings = resolve_quietly(
             options, {} if ddp_timeout is None else {"ddp_timeout": ddp_timeout}
-        )[0]
+        )
         set_ddp_timeout(settings.given_ddp_timeout)
         self._ranks = ranks = join_ranks()
-        self._model, self._loss, self._collate, self._length = (
-            model,
-            checked_loss(loss, "loss"),
-            collate,
-            length,
-        )
+        self._model, self._collate, self._length = model, collate, length
+        self._loss = checked_loss(loss, "loss")
         ranks.require_exchange()
         self._within_limit = functools.partial(limited_memory, ranks.device, settings.memory_limit)
         with self._within_limit():
-            if mechanics is None:
-                require_trainable_module(model)
-                refuse_trained_float16(model)
-                mechanics, notices = mechanics_for_loop(model, settings, ranks)
-                self._notify(*notices)
-            self._strategy = build_strategy(model, ranks, mechanics.layout, optimizer, mechanics.precision)
-        if (
-            mechanics.layout.strategy == "fsdp"
-            and (name := type(self.optimizer).__name__) in _NEED_WHOLE_MATRICES
-        ):
-            raise UsageError(
-                f"{name}'s update needs whole matrices, and would be wrong on shards. Use strategy zero1."
+            execution = self._choose_execution(model, trains=optimizer is not None)
+            self._strategy = strategy_class(execution.layout)(
+                model, ranks, execution.layout, execution.precision, optimizer, keep_initial_weights
             )
-        self.runner = StepRunner(self._strategy, mechanics, settings.max_grad_norm, settings.seed)
+        self.runner = StepRunner(self._strategy, execution, settings.max_grad_norm, settings.seed)
         self.state = EngineState(
             self._strategy,
             scheduler(self.optimizer) if scheduler else None,
             self.runner.loss_scale,
-            mechanics.precision,
+            execution.precision,
             settings.model_dump(include={"batch_size", "shuffle", "seed"}),
         )
         self._has_stepped = False
-        self._checkpointers: dict[str, Checkpointer] = {}
-        self._locks: dict[str, StoreLock] = {}
-        self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        self._loop_state: dict[str, Any] = {}
-        self._save_before_exit: Callable[[], None] | None = None
+        self._expected: str | None = "begin_step"
+        """The call that comes next in a step. None while one of them runs."""
+        self._step: Step
+        self._summed: SummedStep
+        self._checkpointer = Checkpointer(self.state)
         ranks.barrier()
+
+    def _choose_execution(self, model: nn.Module, *, trains: bool) -> ExecutionConfig:
+        require_plain_module(model)
+        if trains:
+            refuse_trained_float16(model)
+        return execution_config_for_loop(model, self._settings, self._ranks, trains)
 
     @property
     def rank(self) -> int:
@@ -176,7 +162,7 @@ class Engine:
     @property
     def fast_paths(self) -> dict[str, bool | str]:
         """For each fast path True, or the reason why it is not used."""
-        return self.runner.mechanics.fast_paths.as_json()
+        return self.runner.execution.fast_paths.as_json()
 
     def steps(self, examples: Sequence[Any], epoch: int = 0) -> Iterator[Step]:
         """Yield the epoch's steps, for `train_step`. After `load_checkpoint`, only those that are left."""
@@ -190,43 +176,65 @@ class Engine:
             )
         if epoch < progress.epoch:
             return iter(())
-        progress.epoch_size, size = len(data), self._settings.batch_size
-        order = (
-            epoch_order(len(data), self._settings.seed, epoch)
-            if self._settings.shuffle
-            else np.arange(len(data))
-        )
+        count, size, seed = len(data), self._settings.batch_size, self._settings.seed
+        order = epoch_order(count, seed, epoch) if self._settings.shuffle else np.arange(count)
+        progress.epoch_size = count
         return (
-            Step(
-                [data[index] for index in order[start : start + size].tolist()],
-                epoch,
-                min(start + size, len(data)),
-            )
-            for start in range(progress.examples if epoch == progress.epoch else 0, len(data), size)
+            Step([data[i] for i in order[start : start + size].tolist()], epoch, min(start + size, count))
+            for start in range(progress.examples if epoch == progress.epoch else 0, count, size)
         )
 
     def train_step(self, step: Step) -> StepResult:
         """Make one update. The result's `loss`, `grad_norm` and the rest are the same on every rank."""
+        self.begin_step(step)
+        self.backward()
+        return self.finish_step()
+
+    def begin_step(self, step: Step) -> None:
+        """Open a step. `backward` and `finish_step` follow, and the three do what `train_step` does."""
+        self._require_turn("begin_step", "begin_step")
+        if self._strategy.is_closed or not self._strategy.trains:
+            cause = "is closed" if self._strategy.is_closed else "has no optimizer"
+            raise UsageError(f"This engine {cause}, so it cannot train. Build another.")
         if not isinstance(step, Step):
             raise UsageError(
-                f"train_step takes what engine.steps(examples, epoch) yields, not a {type(step).__name__}."
+                f"A step is what engine.steps(examples, epoch) yields, not a {type(step).__name__}."
             )
-        if self._save_before_exit:
-            self._exit_if_signalled(self._save_before_exit)
+        # Before a step rather than after one, so that the loop's own work on the last step is done.
+        self._checkpointer.exit_if_signalled()
         if not self._has_stepped:
             self._ranks.barrier()  # the ranks' preparations may have taken very different times
             note_first_step()
             self._has_stepped = True
-        state, progress, layout = self.state, self.state.progress, self.runner.layout
-        with self.runner.stopwatch.running(), self._within_limit():
-            result = self.runner.train(
-                progress.steps + 1, step.examples, self._collate, self._loss, state.settle_schedule
-            )
-        note_progress()
+        self._step, self._expected = step, "backward"
+
+    def backward(self) -> None:
+        """Run the open step's forward and backward passes, and sum the gradients over all ranks."""
+        number, layout = self.state.progress.steps + 1, self.runner.layout
+        with self._turn("backward", then="finish_step"):
+            self.runner.stopwatch.start()
+            self._summed = self.runner.backward(number, self._step.examples, self._collate, self._loss)
+            self.state.settle_schedule()  # it may wait, so it comes when the passes are queued
         if self.runner.layout != layout:
             budget = f"micro_batch_tokens {self.runner.layout.micro_batch_tokens}"
             budget += " and no CUDA graphs" * layout.graph_pool
-            self._notify(f"Step {result.step} ran out of memory, and was redone with {budget}.")
+            logger.warning(f"Step {number} ran out of memory, and was redone with {budget}.")
+
+    def finish_step(
+        self,
+        before_update: Callable[[], object] | None = None,
+        after_update: Callable[[], object] | None = None,
+    ) -> StepResult:
+        """Clip the gradients, step the optimizer, clear the gradients and step the scheduler.
+
+        The two functions are called around the optimizer's step. While they run, each `weight.grad` is the
+        clipped gradient of the step's mean loss, or None if no rank used the weight.
+        """
+        with self._turn("finish_step", then="begin_step"):
+            result = self.runner.update(self._summed, before_update, after_update)
+            self.runner.stopwatch.stop()
+        note_progress()
+        step, state, progress = self._step, self.state, self.state.progress
         progress.steps, progress.epoch, progress.examples = result.step, step.epoch, step.end
         progress.finished_epochs = step.epoch + 1 if step.end == progress.epoch_size else step.epoch
         state.require_finite()  # of the step before this one
@@ -292,18 +300,13 @@ class Engine:
 
     def save_checkpoint(self, folder: str | os.PathLike[str], **state: Any) -> None:
         """Called on every rank. Stores all that resuming needs, with the loop's own `state` as JSON."""
-        try:
-            json.dumps(state)
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"save_checkpoint stores numbers, texts, lists and dicts: {error}.") from error
-        self._checkpointer(folder).require_claimed(os.fspath(folder))
-        self._checkpointer(folder).save({"loop": {"state": state}})
-        self._loop_state = state
+        self._require_turn("save_checkpoint", "begin_step")
+        self._checkpointer.save(os.fspath(folder), state)
 
     def load_checkpoint(self, folder: str | os.PathLike[str]) -> dict[str, Any]:
         """Called on every rank. Resumes from the newest sound checkpoint, if any, and returns its `state`."""
-        self._loop_state = self._checkpointer(folder).resume_loop(self._notify)
-        return dict(self._loop_state)
+        self._require_turn("load_checkpoint", "begin_step")
+        return self._checkpointer.load(os.fspath(folder))
 
     def save_on_signal(
         self, folder: str | os.PathLike[str], state: Callable[[], dict[str, Any]] | None = None
@@ -312,56 +315,50 @@ class Engine:
 
         `state()` gives the loop's own state. By default it is the one that was last saved or loaded.
         """
-        self._checkpointer(folder).require_claimed(os.fspath(folder))
-        self._save_before_exit = lambda: self.save_checkpoint(
-            folder, **(state() if state else self._loop_state)
-        )
-        defer_stops()
-        discard_closed_output()  # or the loop's next print would end it before the save
+        self._checkpointer.save_on_signal(os.fspath(folder), state)
 
-    def close(self) -> None:
-        """Take the engine's hooks and gradients off the model, and unlock its folders of checkpoints."""
-        self._locks.clear()
-        self._strategy.close()
+    def close(self, *, gather: bool = True) -> None:
+        """Leave the model a plain module again, and unlock the folders of checkpoints.
+
+        Under fsdp every rank calls this, and rank 0's model gets the whole trained weights on the host.
+        With `gather=False` no other rank is needed, and it gets the weights that it began with.
+        """
+        self._checkpointer.unlock()
+        self._strategy.close(gather=gather)
+        self._expected = "begin_step"
         self.runner.free_graphs()  # they hold the gradients too
 
-    def _exit_if_signalled(self, save: Callable[[], None]) -> None:
-        # Before a step rather than after one, so that the loop's own work on the last step is done.
-        if self._ranks.any_rank([stop_signal() is not None])[0]:
-            save()
-            self._notify(f"Stopped after step {self.state.progress.steps:,}, which is saved.")
-            raise SystemExit(128 + next(filter(None, self._ranks.gather(stop_signal()))))
+    def _require_turn(self, call: str, turn: str) -> None:
+        if self._expected != turn:
+            due = f"{self._expected} comes next" if self._expected else "the engine is inside a step"
+            raise UsageError(
+                f"{call} was called out of order: {due}. A step is begin_step, backward and finish_step."
+            )
 
-    def _checkpointer(self, folder: str | os.PathLike[str]) -> Checkpointer:
-        uri, ranks = os.fspath(folder), self._ranks
-        if uri not in self._checkpointers:
-            # The ranks of a node share the folder in which files wait on their way to S3.
-            self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="abreast-")
-            of_node = ranks.gather(self._scratch.name)[ranks.rank - ranks.local_rank]
-            owner = ranks.gather(process_owner())[0]
-            store = open_store(uri, Path(of_node, str(len(self._checkpointers))), owner)
-            self._locks[uri] = StoreLock.of(store, ranks)
-            self._checkpointers[uri] = Checkpointer(self.state, store, _CHECKPOINTS_KEPT)
-        elif uri not in self._locks:  # after `close`
-            self._locks[uri] = StoreLock.of(self._checkpointers[uri].store, ranks)
-        return self._checkpointers[uri]
+    @contextmanager
+    def _turn(self, call: str, then: str) -> Iterator[None]:
+        """Run one part of a step. If it fails, the step is dropped, so that another can begin."""
+        self._require_turn(call, call)
+        self._expected = None
+        try:
+            with self._within_limit():
+                yield
+        except BaseException:
+            self._expected = "begin_step"
+            self._strategy.clear_gradients()
+            raise
+        self._expected = then
 
     def _checked(self, examples: Sequence[Any], length: Length | None = None) -> LazyExamples:
         data = LazyExamples(examples, length or self._length)
         data.require_same_on_all(self._ranks)
         return data
 
-    def _notify(self, *notices: str) -> None:
-        for notice in notices if self.rank == 0 else ():
-            self.on_notice(notice)
-
-
-def _print_notice(notice: str) -> None:
-    print(f"abreast: {notice}", file=sys.stderr)
-
 
 def _require_factories(optimizer: Any, scheduler: Any) -> None:
-    if not callable(optimizer):
+    if optimizer is None and scheduler is not None:
+        raise UsageError("A scheduler needs an optimizer, and optimizer is None.")
+    if optimizer is not None and not callable(optimizer):
         raise UsageError(
             "optimizer must be a function, since it is built after the model is spread over the devices: "
             "optimizer=lambda parameters: torch.optim.AdamW(parameters, 1e-4)"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from abreast.cluster.ranks import Ranks
+from abreast.data.python_tables import is_iterable_dataset
 from abreast.errors import UsageError
 from abreast.parallel.splitting import ExampleSize
 
@@ -49,7 +50,9 @@ class LazyExamples(Sequence[LazyExample]):
     def require_same_on_all(self, ranks: Ranks) -> None:
         """Each rank splits a step by itself, so with other data, examples would be repeated or dropped."""
         stride = max(1, len(self) // _EXAMPLES_TO_COMPARE)
-        seen = ranks.gather((len(self), [self[index].size.tokens for index in range(0, len(self), stride)]))
+        seen = ranks.all_gather_object(
+            (len(self), [self[index].size.tokens for index in range(0, len(self), stride)])
+        )
         for rank, (count, lengths) in enumerate(seen):
             if (count, lengths) != seen[0]:
                 fault = f"{count:,} examples, not {seen[0][0]:,}" if count != seen[0][0] else "other examples"
@@ -60,8 +63,7 @@ class LazyExamples(Sequence[LazyExample]):
 
 
 def _require_indexable(examples: Any) -> None:
-    is_stream = any(base.__name__ == "IterableDataset" for base in type(examples).__mro__)
-    if is_stream or isinstance(examples, Mapping) or not hasattr(examples, "__getitem__"):
+    if is_iterable_dataset(examples) or isinstance(examples, Mapping) or not hasattr(examples, "__getitem__"):
         kind = type(examples).__name__
         message = f"The examples must be a list or a data set with a length and an index, not a {kind}."
         if hasattr(examples, "dataset"):

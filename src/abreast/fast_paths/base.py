@@ -1,24 +1,105 @@
-"""The interface of a fast path, and `FastPaths`, the value that says which of them a run uses."""
+"""What decides the fast paths of a run, and `FastPaths`, the value that says which of them it uses."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
+import numpy as np
 import torch
 from torch import nn
 
 from abreast.cluster.devices import DTYPES, DeviceKind
 from abreast.fast_paths.accumulator import GradientAccumulator
-from abreast.fast_paths.remaining_run import RemainingRun
-from abreast.options import Precision
+from abreast.models.vocabulary import ModelVocabulary
+from abreast.options import Precision, Settings
 from abreast.parallel.layout import Layout
+from abreast.parallel.splitting import ExampleSize, Splitter
 
-if TYPE_CHECKING:
-    from abreast.fast_paths.trial import Trial
-
+_MOST_SAMPLED_EXAMPLES = 2**14
 P = TypeVar("P", bound="FastPath")
+Scope = AbstractContextManager[Any]
+
+
+@dataclass(frozen=True)
+class RemainingRun:
+    """The rest of a run, for the fast paths that depend on its length and on its batches."""
+
+    examples: Sequence[Any]
+    batch_size: int
+    steps: int
+    mean_tokens: float
+    splitter: Splitter
+
+    @property
+    def tokens(self) -> float:
+        """The tokens that one rank has yet to train on."""
+        return self.steps * self.batch_size * self.mean_tokens / self.splitter.ranks
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return min(self.tokens / max(self.steps, 1), self.splitter.budget_tokens)
+
+    @property
+    def passes(self) -> float:
+        return self.tokens / max(self.tokens_per_pass, 1)
+
+    def micro_batches(self, size_of: Callable[[Any], ExampleSize]) -> Iterator[list[Any]]:
+        """Yield the micro-batches of random steps. They are the same on every rank and start."""
+        random, size = np.random.default_rng(0), min(self.batch_size, len(self.examples))
+        for _ in range(max(1, _MOST_SAMPLED_EXAMPLES // size)):
+            step = [self.examples[index] for index in random.choice(len(self.examples), size, replace=False)]
+            for share in self.splitter.split([size_of(example) for example in step]):
+                yield from ([step[position] for position in part] for part in share)
+
+
+class FastPathOptions(NamedTuple):
+    """The settings that have a say in the choice of fast paths."""
+
+    compile: bool | Literal["auto"] = "auto"
+    cuda_graphs: bool | Literal["auto"] = "auto"
+    full_determinism: bool = False
+    load_in_4bit: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings) -> "FastPathOptions":
+        return cls(*(getattr(settings, name) for name in cls._fields))
+
+
+class Trainable(Protocol):
+    """What the fast paths know of any objective. `tasks/objective.py` says what the members mean."""
+
+    name: str
+    config: Any
+    allowed_fast_paths: tuple[type["FastPath"], ...]
+    fast_path_options: FastPathOptions
+
+    def using(self, fast_paths: "FastPaths") -> Self: ...
+    def size(self, example: Any) -> ExampleSize: ...
+    def collate(self, examples: list[Any]) -> Any: ...
+    def training_loss(self, model: Any, batch: Any) -> tuple[torch.Tensor, Any]: ...
+
+
+@runtime_checkable
+class TrainableOnText(Trainable, Protocol):
+    """What they know of a `TextObjective`, whose batches and loss they may change."""
+
+    compute_loss: Any
+    target_cost: float
+    packed_length: int
+    padding_sides: tuple[Literal["right", "left"], ...]
+
+    @property
+    def vocabulary(self) -> ModelVocabulary: ...
+    @property
+    def longest_input(self) -> int: ...
+    @property
+    def has_prompts(self) -> bool: ...
+    def sample(self, tokens: int, offset: int = 0) -> Any: ...
+    def longest(self, tokens: int, labels: int) -> Any: ...
+    def logits(self, model: Any, batch: Any) -> torch.Tensor: ...
+    def loss(self, model: Any, batch: Any) -> tuple[torch.Tensor, Any]: ...
+    def loss_of_logits(self, logits: torch.Tensor, batch: Any, smoothing: float) -> torch.Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -29,12 +110,25 @@ class Setup:
     kind: DeviceKind
     precision: Precision
     layout: Layout
-    task: Any = None
-    """The `abreast.Task`. A user's own loop has none."""
+    task: Trainable | None = None
+    """The objective. A user's own loop has none."""
     runs_user_code: bool = True
     """Whether the model or the loss is the user's own, and so may do anything in a pass."""
     remaining: RemainingRun | None = None
     """Only the workers of a task know it."""
+
+    @property
+    def text_task(self) -> TrainableOnText:
+        """The objective, for a path that it has allowed."""
+        assert isinstance(self.task, TrainableOnText)
+        return self.task
+
+    @property
+    def options(self) -> FastPathOptions:
+        """A user's own loop has no settings, and asks torch itself for determinism."""
+        if self.task:
+            return self.task.fast_path_options
+        return FastPathOptions(full_determinism=torch.are_deterministic_algorithms_enabled())
 
     @property
     def compute_precision(self) -> Precision:
@@ -56,42 +150,13 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class FastPath(ABC):
+class FastPath:
     """A faster way to the result that the plain path gives."""
 
     name: ClassVar[str]
     """Its key under `fast_paths` in `summary.json`."""
-    fallback: ClassVar[str]
-    """A sentence for the user, which says what runs instead if the trial fails."""
-    needs_task: ClassVar[bool] = True
-    """Whether it changes the batches or the loss. Such a path runs only where the task allows it."""
-    changes_layers: ClassVar[bool] = True
-    """For a path that needs no task: whether it would make a compiled model compile again."""
-    option: ClassVar[str | None] = None
-    """The setting that is `auto`, true or false for this path, if it has one."""
 
-    def configured(self, setup: Setup) -> Self:
-        """Return this path with any settings that follow from the setup."""
-        return self
-
-    def obstacle(self, setup: Setup, earlier: "FastPaths") -> str | None:
-        """Say why this path does not apply, without weights or data. `earlier` are the paths before it."""
-        return None
-
-    @abstractmethod
-    def verify(self, trial: "Trial", earlier: "FastPaths") -> Self:
-        """Compare this path with the plain one on the device, and return it with what was measured.
-
-        Raises `Mismatch` if the results differ. Any other exception also makes the path stand down.
-        """
-
-    def added_to(self, earlier: "FastPaths") -> "FastPaths":
-        """Return the paths with this one in use. It may change or replace those before it."""
-        return earlier.using(self)
-
-    def applied(
-        self, model: nn.Module, accumulator: GradientAccumulator | None
-    ) -> AbstractContextManager[Any]:
+    def applied(self, model: nn.Module, accumulator: GradientAccumulator | None) -> Scope:
         """Change the model for the length of a `with` block. `accumulator` is given for a training step."""
         return nullcontext()
 
@@ -132,3 +197,9 @@ class FastPaths:
                 if isinstance(path, FastPath):
                     stack.enter_context(path.applied(model, accumulator))
             yield
+
+
+def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """Return the type in which a matrix product with `tensor` would be computed here."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype

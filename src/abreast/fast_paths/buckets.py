@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from abreast.fast_paths.attention_grid import GridPacking, grid_width
-from abreast.fast_paths.sequence_bounds import SequenceBounds
+from abreast.fast_paths.sequence_bounds import GridPacking, SequenceBounds, grid_width
 
 MOST_SHAPES = 24
 _ALIGNMENT = 8
@@ -113,7 +112,7 @@ class Buckets:
             inputs=inputs,
             targets=pad(batch.targets, (0, 0) * (batch.targets.ndim - 1) + missing),
             positions=pad(batch.positions, missing, value=last - 1),
-            is_real=torch.arange(shape.targets) < len(batch.targets),
+            target_mask=torch.arange(shape.targets) < len(batch.targets),
         )
 
 

@@ -1,17 +1,123 @@
 """A layout for a workload on some hardware, with its memory and the reason for each choice."""
 
+import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from abreast.cluster.devices import DTYPES
-from abreast.cluster.precision import choose_precision
+from abreast.cluster.devices import DTYPES, choose_precision
 from abreast.options import Precision, Settings
 from abreast.parallel.layout import Layout
-from abreast.planner.choice import candidates, choose_layout, with_spare_memory_used
+from abreast.planner.choice import (
+    candidates,
+    choose_layout,
+    fastest_fitting,
+    fsdp_unsupported_reason,
+    with_spare_memory_used,
+)
 from abreast.planner.hardware import GIB, Hardware
 from abreast.planner.memory import Estimator, Memory
-from abreast.planner.remedies import remedies
 from abreast.planner.workload import Workload
+
+_AUTO_LAYOUT = {
+    "strategy": "auto",
+    "micro_batch_tokens": None,
+    "activation_checkpointing": None,
+    "cpu_offload": False,
+    "context_parallel": None,
+}
+_SHORTEST_WORTH_NAMING = 64
+
+
+def remedies(settings: Settings, estimator: Estimator, smallest: Layout) -> Iterator[str]:
+    hardware, workload = estimator.hardware, estimator.workload
+    capacity = hardware.capacity_bytes
+    if workload.merge_bytes:
+        unmerged = replace(workload, settings=settings.model_copy(update={"merge_lora": False}))
+        if fastest_fitting(settings, replace(estimator, workload=unmerged)):
+            yield (
+                f"leaving out merge_lora, which takes {workload.merge_bytes / GIB:.0f} GiB of host memory; "
+                "`abreast export --merge_lora` merges later, on a larger machine"
+            )
+    # A loaded model is a Trainer script's, which has arguments in place of flags, and cannot share rows.
+    in_script = workload.is_loaded
+    auto = _AUTO_LAYOUT | ({"context_parallel": settings.context_parallel} if in_script else {})
+    free = settings.model_copy(update=auto)
+    held = [name for name, value in auto.items() if getattr(settings, name) != value]
+    if held and (layout := fastest_fitting(free, estimator)):
+        divides = in_script and settings.strategy == "ddp" != layout.strategy
+        caveat = "; that takes AdamW or SGD, not built ahead, and unquantized weights" * divides
+        yield f"leaving {' and '.join(held)} to the plan, which would use {_named(layout)}{caveat}"
+        return
+
+    def fitting_on(other: Hardware) -> Layout | None:
+        per_device = settings.batch_size_per_device
+        batch_size = per_device * other.devices if per_device else estimator.batch_size
+        return fastest_fitting(free, replace(estimator, hardware=other, batch_size=batch_size))
+
+    for nodes, other in itertools.product(sorted({1, hardware.nodes}), hardware.larger()):
+        other = replace(other, nodes=nodes)
+        if layout := fitting_on(other):
+            where = f"{nodes} x {other.name}" if nodes > 1 else other.name
+            yield f"{where} ({other.devices} {'GPUs' if other.devices > 1 else 'GPU'}), with {_named(layout)}"
+            break
+
+    if smallest.context_parallel > 1:  # one example is too long, so more devices would each hold less of it
+        for nodes in (2 * hardware.nodes, 4 * hardware.nodes):
+            if layout := fitting_on(replace(hardware, nodes=nodes)):
+                yield f"{nodes} such machines (--nodes {nodes}), with {_named(layout)}"
+                break
+
+    if (workload.task.config if in_script else settings.model) and not workload.in_4bit:
+        adapted, counts = workload.with_lora(), workload.weights.everything
+        has_adapter = counts.trained < counts.frozen if in_script else settings.lora_r
+        lora, in_4bit = "--lora_r 16", "--load_in_4bit"
+        if in_script:
+            lora, in_4bit = "peft's get_peft_model", "BitsAndBytesConfig(load_in_4bit=True)"
+        if not has_adapter and fastest_fitting(free, replace(estimator, workload=adapted)):
+            yield f"training a LoRA adapter: {lora}"
+        if fastest_fitting(free, replace(estimator, workload=replace(adapted, in_4bit=True))):
+            both = in_4bit if has_adapter else (" and " if in_script else " ").join([lora, in_4bit])
+            yield f"a LoRA adapter on 4-bit weights: {both}"
+
+    offloading = free.model_copy(update={"cpu_offload": True})
+    can_offload = hardware.kind.is_gpu and not fsdp_unsupported_reason(offloading, estimator)
+    if can_offload and (layout := fastest_fitting(offloading, estimator)):
+        host = estimator.host_bytes(layout) / GIB
+        option = "cpu_offload=True" if in_script else "--cpu_offload"
+        yield f"{option}, which is slow and takes {host:.0f} GiB of host memory"
+
+    can_shorten = workload.task.longest(2, 1) is not None
+    has_room = estimator.memory(smallest, traced=False).total < capacity
+    if in_script and has_room and not can_shorten:
+        is_whole_batch = workload.task.size(workload.longest).alone
+        yield "a lower per_device_train_batch_size" if is_whole_batch else "smaller examples"
+    if can_shorten and has_room:
+        lengths = {"max_length": len(workload.longest["input_ids"])}
+        if workload.task.name == "seq2seq":
+            lengths["max_target_length"] = len(workload.longest["labels"])
+        for shorter in (max(lengths.values()) // part for part in (2, 4, 16, 64, 256, 1024)):
+            if shorter < _SHORTEST_WORTH_NAMING:
+                break
+            shortened = replace(estimator, workload=workload.shortened(shorter))
+            layout = replace(smallest, micro_batch_tokens=shortened.workload.width)
+            if shortened.total_bytes(layout) <= capacity < estimator.total_bytes(smallest):
+                limits = " ".join(f"--{name} {shorter}" for name in lengths if lengths[name] > shorter)
+                yield f"examples cut to {shorter:,} tokens" if in_script else f"shorter examples: {limits}"
+                break
+
+    if settings.memory_limit == capacity:
+        enough = math.ceil(10 * estimator.memory(smallest).total / GIB) / 10
+        option = f'memory_limit="{enough}GiB"' if in_script else f"--memory_limit {enough}GiB"
+        yield f"{option}, if the device has that much"
+
+
+def _named(layout: Layout) -> str:
+    checkpointing = " and activation checkpointing" if layout.activation_checkpointing else ""
+    sharing = f", context_parallel {layout.context_parallel}" if layout.context_parallel > 1 else ""
+    return f"strategy {layout.strategy}{sharing}{checkpointing}"
+
 
 _STRATEGIES = {
     "ddp": "a whole copy on each device",
@@ -77,9 +183,9 @@ def make_plan(
     *,
     saves_midway: bool,
 ) -> Plan:
-    config = workload.task.config
+    model_type, dtype = (getattr(workload.task.config, name, "") for name in ("model_type", "dtype"))
     precision, why_precision, warnings = choose_precision(
-        settings.precision, hardware.kind, config.model_type, config.dtype == DTYPES["bf16"]
+        settings.precision, hardware.kind, model_type, dtype == DTYPES["bf16"]
     )
     estimator = Estimator(workload, hardware, precision, batch_size)
     layout, fits = choose_layout(settings, estimator)
@@ -98,7 +204,13 @@ def make_plan(
         shortfall = (
             f"{where} needs {gib(needed)} of memory and has {gib(had)}, which is {gib(needed - had)} short"
         )
-        suggestions = list(remedies(settings, estimator, layout))
+        if workload.is_loaded and not _is_sure_to_fail(estimator, layout, memory):
+            warnings.append(
+                f"Memory may not suffice, even with the leanest layout: by estimate, {shortfall}."
+            )
+            shortfall = None
+        else:
+            suggestions = list(remedies(settings, estimator, layout))
     elif hardware.disk_bytes is not None:
         shortfall, suggestions = _check_disk(settings, estimator, hardware.disk_bytes)
     warnings += hardware.faults
@@ -118,19 +230,27 @@ def make_plan(
         {"precision": why_precision, **_reasons(settings, estimator, layout, fits)},
         shortfall,
         suggestions,
-        warnings + workload.warnings,
+        [*warnings, *workload.guesses.values()],
         workload.mean_tokens,
     )
 
 
+def _is_sure_to_fail(estimator: Estimator, layout: Layout, memory: Memory) -> bool:
+    """Whether what was measured does not fit, without guesses and margins."""
+    hardware, guesses = estimator.hardware, estimator.workload.guesses
+    if layout.cpu_offload and estimator.host_bytes(layout) > (hardware.host_bytes or math.inf):
+        return True
+    return memory.tensors - sum(getattr(memory, part) for part in guesses) > hardware.capacity_bytes
+
+
 def _beyond_trained_positions(workload: Workload) -> list[str]:
     """RoPE takes any length, so such examples are not cut, but the model has not learned their distances."""
+    if workload.task.name != "causal-lm" or not workload.settings.model:
+        return []
     config = workload.task.config.get_text_config()
     rope, positions = getattr(config, "rope_parameters", None), getattr(config, "max_position_embeddings", 0)
     is_unscaled = rope and rope.get("rope_type") == "default"
-    if workload.task.name != "causal-lm" or not workload.model_spec.settings.model or not is_unscaled:
-        return []
-    if not 0 < positions < workload.width:
+    if not is_unscaled or not 0 < positions < workload.width:
         return []
     return [
         f"Examples have up to {workload.width:,} tokens, and the model was made for {positions:,} positions. "
@@ -141,7 +261,7 @@ def _beyond_trained_positions(workload: Workload) -> list[str]:
 
 def _check_disk(settings: Settings, estimator: Estimator, free: int) -> tuple[str | None, list[str]]:
     """Return the shortfall and its remedies if the disk cannot hold the model and one checkpoint."""
-    model = 4 * estimator.workload.weights.everything.trained
+    model = estimator.weights.trained_bytes
     saves_here = settings.save_strategy != "no" and not settings.checkpoint_uri
     needed = model + estimator.checkpoint_bytes if saves_here else model
     if needed <= free:
@@ -188,11 +308,9 @@ def _why_shared(settings: Settings, estimator: Estimator, layout: Layout) -> str
     if settings.context_parallel:
         return "as given"
     if layout.context_parallel == 1:
-        return (
-            "not needed"
-            if estimator.fits(layout)
-            else estimator.context_obstacle(2) or "it would not suffice"
-        )
+        if estimator.fits(layout):
+            return "not needed"
+        return estimator.context_unsupported_reason(2) or "it would not suffice"
     width, recomputes = estimator.workload.width, settings.activation_checkpointing is not False
     alone = replace(layout, context_parallel=1, replicas=1, whole_gradients=False)
     alone = replace(alone, activation_checkpointing=recomputes)

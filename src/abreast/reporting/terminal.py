@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import asdict
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from rich.text import Text
 
 from abreast.errors import printable
 from abreast.fast_paths.choose import NOT_FOR_THIS_TASK
+from abreast.notices import kept_by, logger, shown_by, warn_all
 from abreast.planner.hardware import GIB
 from abreast.planner.plan import Plan, gib
 from abreast.redaction import redact
@@ -90,21 +92,18 @@ class Terminal:
         self._console.quiet = True
         self._is_live = False
 
-    def notice(self, text: str) -> None:
-        self.warnings.add(text)
-        self.line("note", text, "dim")
+    @contextmanager
+    def showing_notices(self) -> Iterator[None]:
+        with shown_by(lambda text: self.line("note", text, "dim")), kept_by(self.warnings.add):
+            yield
 
     def warning(self, text: str) -> None:
         self.warnings.add(text)
         self.line("warning", text, "bold yellow")
 
-    def notices(self, notices: list[str]) -> None:
-        for notice in notices:
-            self.notice(notice)
-
     def print_job(self, job: Job) -> None:
         settings, schedule, plan = job.settings, job.schedule, job.plan
-        self.notices(job.notices)
+        warn_all(job.notices)
         model = settings.model or f"{settings.config_name} with random weights"
         self.line("model", f"{model}, {job.task.name}")
         if preview := job.preview():
@@ -182,7 +181,7 @@ class Terminal:
     def on_event(self, event: dict[str, Any]) -> None:
         match event["kind"]:
             case "notice":
-                self.notice(event["text"])
+                logger.warning(event["text"])
             case "fast paths":
                 self._show_fast_paths(event["paths"])
             case "hang" | "warning":
@@ -236,7 +235,7 @@ class Terminal:
         seconds = sum(step["seconds"] for step in self._recent)
         speed = sum(step["tokens"] for step in self._recent) / seconds
         left = (self._steps - last["step"]) * seconds / len(self._recent)
-        return f"loss {last['loss']:.4f}  {speed:,.0f} tokens/s  {_duration(left)} left"
+        return f"loss {last['loss']:.4f}  {speed:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
 
     def print_summary(self, summary: dict[str, Any], folder: str) -> None:
         for number, source in enumerate(summary.get("sources", ())):
@@ -246,10 +245,11 @@ class Terminal:
             self.line(f"source {number}", f"{source['name']}: {read}")
         if scores := _scores(summary, "test_"):
             self.line("test", scores)
+        took = timedelta(seconds=round(summary["train_seconds"]))
         speed = summary["train_tokens"] / summary["train_seconds"]
         self.line(
             "done",
-            f"{summary['steps']:,} steps in {_duration(summary['train_seconds'])}, {speed:,.0f} tokens/s, "
+            f"{summary['steps']:,} steps in {took}, {speed:,.0f} tokens/s, "
             f"peak memory {summary['peak_memory_bytes'] / 2**30:.1f} GiB. The model is in {folder}",
             "bold green",
         )
@@ -267,8 +267,3 @@ def _as_the_trainer_logs(figures: dict[str, Any]) -> str:
         for name, value in (measured | {"epoch": figures["epoch"]}).items()
     )
     return f"{{{', '.join(pairs)}, 'step': {figures['step']}}}"
-
-
-def _duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"

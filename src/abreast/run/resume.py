@@ -1,31 +1,47 @@
-"""Finds what an earlier run left, and decides whether this run resumes it, replaces it or is refused."""
+"""Finds what an earlier run left, and decides whether this one begins, resumes, is finished or is refused."""
 
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from abreast.checkpoints import open_store
-from abreast.checkpoints.manifest import MANIFEST, DamagedCheckpointError, Manifest
+from abreast.checkpoints.finding import TRAIN, Checkpoint, newest_checkpoint, newest_of_nodes
+from abreast.checkpoints.manifest import MANIFEST, DamagedCheckpointError
+from abreast.checkpoints.migrations import PARAMETERS_VERSION, Inputs, Restated, restate, upgrade_advice
 from abreast.checkpoints.store import STEP_NAME, CheckpointStore, SingleCheckpoint
+from abreast.cluster.devices import warn_without_tf32
 from abreast.errors import JobError, UsageError
 from abreast.fingerprint.comparison import Comparison, compare
 from abreast.launcher import Nodes
+from abreast.launcher.workers.process import standby_bytes
+from abreast.models.added_tokens import AddedTokens
+from abreast.models.source import load_config
+from abreast.notices import diverted
 from abreast.options import Settings
+from abreast.planner.hardware import Hardware, find_hardware
 from abreast.redaction import matches_redacted
-from abreast.run.earlier_runs import (
-    EARLIER_RELEASE,
-    changed_loss,
-    earlier_doubts,
-    predates_streaming,
-    release_explains,
-    upgraded,
+from abreast.run.agreement import common_hardware, require_same_job
+from abreast.run.identity import (
+    MODEL_COMMIT,
+    compare_runs,
+    kept_defaults,
+    kept_revision,
+    left_to_defaults,
+    run_record,
+    with_values,
 )
-from abreast.run.identity import MODEL_COMMIT, compare_runs
 from abreast.run.objects import UserObjects
-from abreast.training.job import Job, ResumePoint
+from abreast.run.prepare import prepare_job, quiet_libraries
+from abreast.run.sources import without_streaming
+from abreast.tasks.embedding import Embedding
+from abreast.tasks.user_task import is_built_in
+from abreast.training.job import Attempt, Job
 from abreast.training.run_folder import RunFolder
+
+_Prepared = tuple[Job, dict[str, Any]]
 
 
 @contextmanager
@@ -39,31 +55,12 @@ def refusing_without_s3() -> Iterator[None]:
         raise
 
 
-def newest_checkpoint(store: CheckpointStore, nodes: Nodes, notices: list[str]) -> ResumePoint | None:
-    found = None
-    for step in store.steps():
-        try:
-            found = store.fetch(step)
-            break
-        except DamagedCheckpointError as damage:
-            store.require_abreast_checkpoint(step)
-            notices.append(f"The checkpoint {store.where(step)} is damaged, and is passed over: {damage}.")
-    return _newest_across_nodes(store, found, nodes)
+def newest_on_any_node(store: CheckpointStore, nodes: Nodes) -> Checkpoint | None:
+    """Return the newest sound checkpoint of `train` in the store."""
+    return newest_of_nodes(store, newest_checkpoint(store, TRAIN), nodes.gather)
 
 
-def _newest_across_nodes(store: CheckpointStore, found: Manifest | None, nodes: Nodes) -> ResumePoint | None:
-    if found and "run" not in found.state:
-        owner = "abreast's Trainer" if "trainer" in found.state else "an Engine's loop"
-        raise UsageError(f"{store.where(found.step)} belongs to {owner}. Choose another folder.")
-    offers = [offer for offer in nodes.gather(found and [found.step, found.state]) if offer]
-    if not offers:
-        return None
-    step, state = max(offers, key=lambda offer: offer[0])
-    verified_locally = found is not None and (found.step, found.state["run"]) == (step, state["run"])
-    return ResumePoint(store, step, state, verified_locally)
-
-
-def named_checkpoint(uri: str, own: CheckpointStore, nodes: Nodes) -> ResumePoint:
+def named_checkpoint(uri: str, own: CheckpointStore, nodes: Nodes) -> Checkpoint:
     """Find the checkpoint at `uri`: a checkpoint, a run or a `checkpoints` folder. `own` is our store."""
 
     def store_at(place: str) -> CheckpointStore:
@@ -78,12 +75,13 @@ def named_checkpoint(uri: str, own: CheckpointStore, nodes: Nodes) -> ResumePoin
             numbered = STEP_NAME.fullmatch(path.resolve().name)
             store = own if numbered else store
         try:
-            resumption = _newest_across_nodes(store, store.fetch(int(numbered[1]) if numbered else 0), nodes)
+            found = Checkpoint.read(store, int(numbered[1]) if numbered else 0, TRAIN).verified()
+            resumption = newest_of_nodes(store, found, nodes.gather)
         except DamagedCheckpointError as damage:
             raise UsageError(f"resume_from_checkpoint: cannot resume from {uri}, as {damage}.") from damage
     else:
         inner = RunFolder(path).checkpoints
-        resumption = newest_checkpoint(store_at(str(inner) if inner.is_dir() else uri), nodes, [])
+        resumption = newest_on_any_node(store_at(str(inner) if inner.is_dir() else uri), nodes)
     if resumption is None:
         is_trainers = (path / "trainer_state.json").exists()
         hint = " It is the Trainer's; to go on from its weights, give it as --model." if is_trainers else ""
@@ -97,24 +95,24 @@ class PreviousRun:
     record: dict[str, Any] | None
     """The record of the run in node 0's output folder."""
     summary: dict[str, Any] | None
-    own: ResumePoint | None
-    named: ResumePoint | None
+    own: Checkpoint | None
+    named: Checkpoint | None
     """The checkpoint in `resume_from_checkpoint`, unless this run began there and has come further."""
 
     @classmethod
     def find(
-        cls, settings: Settings, folder: RunFolder, store: CheckpointStore, nodes: Nodes, notices: list[str]
+        cls, settings: Settings, folder: RunFolder, store: CheckpointStore, nodes: Nodes
     ) -> "PreviousRun":
         record, summary = nodes.gather(folder.read_outcome())[0]
         path, starts_over = settings.resume_from_checkpoint, summary and settings.overwrite_output_dir
         with refusing_without_s3():
-            own = newest_checkpoint(store, nodes, notices)
+            own = newest_on_any_node(store, nodes)
             came_further = own and matches_redacted(own.state["run"].get("origin"), path) and not starts_over
             named = named_checkpoint(path, store, nodes) if path and not came_further else None
         return cls(settings, record, summary, own, named)
 
     @property
-    def start(self) -> ResumePoint | None:
+    def start(self) -> Checkpoint | None:
         return self.named or self.own
 
     @property
@@ -129,9 +127,6 @@ class PreviousRun:
         starts_over = self.summary and self.settings.overwrite_output_dir and not self.named
         return None if starts_over else self.stored
 
-    def predates_streaming(self) -> bool:
-        return self.continued is not None and predates_streaming(self.continued)
-
     def batch_size(self) -> int | None:
         """Return the stored global batch size if it was given per device, to keep it on any device count."""
         stored, per_device = self.stored, self.settings.batch_size_per_device
@@ -141,9 +136,10 @@ class PreviousRun:
 
     def compare(self, current: dict[str, Any], job: Job, objects: UserObjects) -> Comparison:
         assert self.stored is not None
-        comparison = compare_runs(upgraded(self.stored, current, job, objects), current)
-        comparison.differences |= changed_loss(self.stored, job)
-        comparison.doubts += earlier_doubts(self.stored, job, objects)
+        stored = _restated(self.stored, current, job, objects)
+        comparison = compare_runs(stored.record, current)
+        comparison.differences |= stored.differences
+        comparison.doubts += stored.doubts
         return comparison
 
     def decide(
@@ -153,21 +149,21 @@ class PreviousRun:
         if stored is None or (self.continued is None and not settings.resume_from_checkpoint):
             return "begin"
         comparison = self.compare(current, job, objects)
-        place = start.store.where(start.step) if start else settings.output_dir
+        place = start.where if start else settings.output_dir
         anew = "Choose another output_dir, or add --overwrite_output_dir to discard that run."
-        if comparison.differences and release_explains(stored, comparison):
-            raise UsageError(
-                f"This is not the run that {place} belongs to:{comparison.listed()}\n{EARLIER_RELEASE}"
-            )
-        # An unfinished run of the same mathematics is an earlier attempt at this job.
-        may_discard = not settings.resume_from_checkpoint
-        if comparison.differences and may_discard and settings.overwrite_output_dir:
-            return "begin"
         if comparison.differences:
+            advice, may_discard = (
+                upgrade_advice(stored, comparison.differences),
+                not settings.resume_from_checkpoint,
+            )
+            if may_discard and settings.overwrite_output_dir and not advice:
+                return "begin"
             fix = "Restore these to resume it." + (f" {anew}" if may_discard else "")
             if commit := comparison.differences.get(MODEL_COMMIT):
                 fix += f" The model as it was is --model_revision {commit[0]}."
-            raise UsageError(f"This is not the run that {place} belongs to:{comparison.listed()}\n{fix}")
+            raise UsageError(
+                f"This is not the run that {place} belongs to:{comparison.listed()}\n{advice or fix}"
+            )
         if self.summary and comparison.doubts and stored["steps"] == current["steps"] and not self.named:
             raise UsageError(
                 f"{settings.output_dir} holds a finished run that may or may not be this one, since these "
@@ -178,18 +174,18 @@ class PreviousRun:
         if start is None:
             raise UsageError(f"{place} holds a finished run, with no checkpoint to go on from. {anew}")
         if self.named and not settings.overwrite_output_dir:
-            is_same = self.own and (self.own.step, self.own.state) == (start.step, start.state)
+            is_same = self.own and self.own.manifest.is_copy_of(start.manifest)
             if (self.own or self.summary) and not is_same:
                 raise UsageError(
                     f"Resuming from {place} would replace other work in {settings.output_dir}. {anew}"
                 )
-        job.notices.extend(comparison.notices())
+        comparison.warn_of_doubts()
         return "resume"
 
     def _has_outputs_of(self, current: dict[str, Any], job: Job, objects: UserObjects) -> bool:
         if not (self.summary and self.record):
             return False
-        record = upgraded(self.record, current, job, objects)
+        record = _restated(self.record, current, job, objects).record
         keys = ("steps", "origin") if self.named else ("steps",)
         return (
             all(matches_redacted(record.get(key), current[key]) for key in keys)
@@ -198,3 +194,122 @@ class PreviousRun:
             == compare_runs(record, current)
             == Comparison()
         )
+
+
+def _restated(stored: dict[str, Any], current: dict[str, Any], job: Job, objects: UserObjects) -> Restated:
+    inputs = Inputs(
+        job.settings.model,
+        job.settings.config_name,
+        objects.model.file if objects.model else None,
+        None if is_built_in(job.task) else type(job.task),
+        objects.compute_loss,
+        objects.compute_metrics,
+        job.task.embedder.width if isinstance(job.task, Embedding) else None,
+    )
+    return restate(stored, current, inputs)
+
+
+def first_attempt(
+    settings: Settings, objects: UserObjects, previous: PreviousRun, store: CheckpointStore, nodes: Nodes
+) -> tuple[Attempt, bool]:
+    """Return the first attempt at the run, and whether the run is already finished."""
+    hardware = common_hardware(find_hardware(settings, held_bytes=standby_bytes()), nodes)
+    new_id = nodes.gather(uuid.uuid4().hex)[0]  # by which the trackers know the run
+    preparer = _Preparer(settings, objects, hardware)
+    job, record = preparer.anew() if previous.continued is None else preparer.as_begun(previous)
+    require_same_job(job, record, nodes)
+    with diverted(job.notices.append):
+        decision, stored = previous.decide(record, job, objects), previous.stored
+    if decision == "begin" and previous.continued is not None:
+        job, record = preparer.anew()
+    record["id"] = new_id
+    if decision == "begin":
+        return Attempt(job, job.plan.layout, record, store, None), False
+    assert stored is not None
+    if stored["parameters_version"] != PARAMETERS_VERSION:
+        job, record["parameters_version"] = with_plain_parameters(job), stored["parameters_version"]
+    if stored["streamed"] is None:  # so that its later checkpoints say the same
+        record["streamed"] = None
+    if stored["precision"] != record["precision"]:
+        job.notices.append(f"The run began in {stored['precision']}, and goes on in {record['precision']}.")
+    if previous.start and previous.start.store == store:  # from another run's checkpoint, this is a new run
+        record["id"] = stored.get("id", new_id)
+    return Attempt(job, job.plan.layout, record, store, previous.start), decision == "done"
+
+
+def with_plain_parameters(job: Job) -> Job:
+    """Return the job with the task's own model class, and with no trained rows for added tokens."""
+    now = job.model_spec
+    plain = replace(now, auto_class=job.task.auto_class, added_tokens=AddedTokens())
+    if now.added_tokens.new or now.auto_class != plain.auto_class:
+        lack = (
+            "with frozen embeddings for added tokens" if now.added_tokens.new else "without the vision tower"
+        )
+        job.notices.append(f"This run began {lack}, and it goes on so. A run in a new output_dir does not.")
+    return replace(job, model_spec=plain)
+
+
+@dataclass(frozen=True)
+class _Preparer:
+    given: Settings
+    objects: UserObjects
+    hardware: Hardware
+
+    def anew(self) -> _Prepared:
+        return self._prepare(self.given, self.objects, None)
+
+    def as_begun(self, previous: PreviousRun) -> _Prepared:
+        """Prepare the job as the stored run had it. If that cannot be, return the nearest to it."""
+        stored, settings, objects = previous.continued, self.given, self.objects
+        assert stored is not None
+        if settings.streaming and stored["streamed"] is None:
+            settings = without_streaming(settings, "the run began so; a new output_dir streams")
+        with quiet_libraries():
+            choices = kept_defaults(
+                stored,
+                settings,
+                lambda: (
+                    objects.model.config if objects.model else load_config(settings),
+                    objects.find_tokenizer(settings),
+                ),
+            )
+        # A finished run is not the result of a later commit, so the user has to say which is meant.
+        if not previous.summary:
+            choices = [values | kept_revision(stored, settings) for values in choices]
+        variants = [objects]
+        if (model := objects.model) and model.untrained != model.fingerprint:  # it may be this run's result
+            variants.append(replace(objects, model=replace(model, fingerprint=model.untrained)))
+        outcomes: list[_Prepared | UsageError] = []
+        for values, variant in ((values, variant) for values in choices for variant in reversed(variants)):
+            try:
+                job, record = self._prepare(with_values(settings, values), variant, previous.batch_size())
+            except UsageError as refusal:
+                outcomes.append(refusal)
+                continue
+            if not previous.compare(record, job, objects).differences:
+                job.notices.extend(_notices(values, job))
+                return job, record
+            outcomes.append((job, record))
+        first = outcomes[0]
+        if not isinstance(first, UsageError):
+            return first
+        if (advice := upgrade_advice(stored)) and not isinstance(outcomes[-1], UsageError):
+            raise UsageError(f"The run cannot go on as it began. {first}\n{advice}") from first
+        raise first
+
+    def _prepare(self, settings: Settings, objects: UserObjects, batch_size: int | None) -> _Prepared:
+        job = prepare_job(settings, self.hardware, batch_size=batch_size, objects=objects)
+        with diverted(job.notices.append):
+            warn_without_tf32(settings.tf32, self.hardware.kind)
+        record = run_record(job, settings, left_to_defaults(self.given))
+        return job, record | {"origin": settings.resume_from_checkpoint}
+
+
+def _notices(values: dict[str, Any], job: Job) -> list[str]:
+    matters = {
+        "learning_rate": job.task.learning_rates is not None,
+        "mask_own_positives": job.task.name == "embedding",
+        "keep_rows_without_targets": any("left with no target" in notice for notice in job.notices),
+    }
+    shown = [f"{name} {value}" for name, value in values.items() if matters.get(name, True)]
+    return [f"As when the run began: {', '.join(shown)}."] if shown else []

@@ -1,21 +1,47 @@
-"""Finds out what a trained model's name stands for, and which run made it."""
+"""Finds the trained model that a name stands for, and rebuilds its task and its model as its run had them."""
 
+import copy
+import importlib.util
 import json
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from abreast.checkpoints.finding import TRAIN, Checkpoint
 from abreast.checkpoints.manifest import MANIFEST, DamagedCheckpointError
+from abreast.checkpoints.migrations import file_identifier, upgrade_record, with_export_metadata
 from abreast.checkpoints.store import STEP_NAME, CheckpointStore, SingleCheckpoint
+from abreast.data import Table
 from abreast.errors import UsageError
 from abreast.fingerprint.model_files import identify_config, identify_model
-from abreast.models.named_code import refuse_named_module
-from abreast.models.source import ADAPTER_CONFIG, download_adapter
+from abreast.models.added_tokens import AddedTokens
+from abreast.models.lora import require_lora_inputs
+from abreast.models.saving import BASE_CONFIG
+from abreast.models.source import (
+    ADAPTER_CONFIG,
+    download_adapter,
+    has_tokenizer,
+    load_config,
+    refuse_named_module,
+    require_weights,
+)
+from abreast.models.trained import TrainedModel
+from abreast.notices import muted
 from abreast.options import Settings
-from abreast.run.earlier_runs import earlier_recipe, is_earlier, sampled_files
-from abreast.run.identity import MODEL_COMMIT
-from abreast.run.recipe import DATA_SETTINGS, MODEL_SETTINGS
+from abreast.run.identity import (
+    DATA_SETTINGS,
+    MODEL_COMMIT,
+    MODEL_SETTINGS,
+    kept_defaults,
+    vocabulary_checksum,
+    with_values,
+)
+from abreast.run.model_spec import model_spec_for
+from abreast.run.objects import UserObjects
+from abreast.run.prepare import build_task
+from abreast.tasks.base import Task
+from abreast.tasks.text.labels import BINARY_PROBLEM
 from abreast.training.run_folder import RunFolder
 
 EXPORTED_RECORD = "trained_with.json"
@@ -31,6 +57,15 @@ _PATHS = (
     "test_file",
     "dataset_name",
 )
+ADAPTER_CLASSES = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+"""The class that each of peft's task types adapts."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +81,9 @@ class Source:
     """That run's `run.json`, if it is at hand."""
 
     @property
-    def recipe(self) -> dict[str, Any]:
-        if "recipe" in self.record or not self.record:
-            return self.record.get("recipe", {})
-        return earlier_recipe(self.record, self.run_file["settings"])
+    def export_metadata(self) -> dict[str, Any]:
+        """What the run stored so that its model can be built and its data read, or {}."""
+        return self.record.get("recipe", {})
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -65,17 +99,21 @@ class Source:
 
     def exported_record(self) -> dict[str, Any]:
         """Return the record as it serves without `run.json`."""
-        settings = {
-            name: self._as_seen_by_run(name, value) for name, value in self.recipe["settings"].items()
-        }
-        return self.record | {"recipe": self.recipe | {"settings": settings}}
+        return self.record | {"recipe": self.export_metadata | {"settings": self.stored_settings()}}
+
+    def stored_settings(self) -> dict[str, Any]:
+        """Return the settings that the run was given for its model and data, with paths that hold here."""
+        stored = self.export_metadata.get("settings", {})
+        return {name: self._as_seen_by_run(name, value) for name, value in stored.items()}
 
     def data_settings(self) -> dict[str, Any]:
         """Return the run's settings for reading and scoring data."""
         if not self.record:
             return {}
-        stored = {name: value for name, value in self.recipe["settings"].items() if name in DATA_SETTINGS}
-        return stored | {"task": self.recipe["task"], "batch_size": self.identity["batch_size"]}
+        stored = {
+            name: value for name, value in self.export_metadata["settings"].items() if name in DATA_SETTINGS
+        }
+        return stored | {"task": self.export_metadata["task"], "batch_size": self.identity["batch_size"]}
 
     def own_data(self) -> dict[str, Any]:
         """Return the options that name the run's own validation and test data."""
@@ -87,10 +125,8 @@ class Source:
     def base_settings(self, purpose: str) -> dict[str, Any]:
         """Return the settings that build the model before its training. `purpose` says what needs it."""
         if self.record and not self.began_as_object:
-            stored = {
-                name: value for name, value in self.recipe["settings"].items() if name in MODEL_SETTINGS
-            }
-            found = {name: self._as_seen_by_run(name, value) for name, value in stored.items()}
+            stored = self.export_metadata["settings"]
+            found = {name: value for name, value in self.stored_settings().items() if name in MODEL_SETTINGS}
             for option in ("model", "config_name"):
                 if name := found.get(option):
                     found[option] = self._same_files(option, [name, stored[option]], purpose)
@@ -107,9 +143,9 @@ class Source:
     def _same_files(self, option: str, places: list[str], purpose: str) -> str:
         """Return the first place that holds the very files which the run began with."""
         places = [*places, *filter(None, [self.adapter_config.get("base_model_name_or_path")])]
-        identify = identify_model if option == "model" else identify_config
+        identify = file_identifier(self.record, identify_model if option == "model" else identify_config)
         for place in places:
-            if (sampled_files if is_earlier(self.record) else identify)(place) == self.identity[option]:
+            if identify(place) == self.identity[option]:
                 return place
         fault = "has changed since" if os.path.exists(places[0]) else "is not there"
         raise UsageError(
@@ -130,7 +166,7 @@ def find_source(settings: Settings) -> Source:
     """`settings` are the user's own. Only they can ask for code to be imported, and no folder can."""
     source = _find_source(settings)
     refuse_named_module(source.adapter_config, source.name, settings)
-    task = str(source.recipe.get("task"))
+    task = str(source.export_metadata.get("task"))
     if ":" in task and not (settings.task or settings.trust_remote_code):
         raise UsageError(
             f"{source.name} was trained with the task {task!r}, which is code to import. If you trust that "
@@ -157,33 +193,40 @@ def _find_source(settings: Settings) -> Source:
     record, summary = run.read_outcome()
     if record is None:
         exported = path / EXPORTED_RECORD
-        return replace(source, record=_read_json(exported)) if exported.exists() else source
+        return replace(source, record=upgrade_record(_read_json(exported))) if exported.exists() else source
     if summary is None:  # any model in the folder is from before this run, or this extension of it, began
         store = CheckpointStore(run.checkpoints)
         other = f", or give its checkpoint {store.folder(store.steps()[0])}" if store.steps() else ""
         raise UsageError(f"The run in {name} has not finished. Finish it with the same command{other}.")
-    return replace(source, record=record, run_file=_read_json(run.record))
+    return _made_by(source, record, _read_json(run.record))
+
+
+def _made_by(source: Source, record: dict[str, Any], run_file: dict[str, Any]) -> Source:
+    names = ("task", *DATA_SETTINGS, *MODEL_SETTINGS)
+    settings = {name: value for name, value in run_file.get("settings", {}).items() if name in names}
+    source = replace(source, record=with_export_metadata(record, settings), run_file=run_file)
+    if not source.export_metadata:
+        raise UsageError(
+            f"{source.name} does not hold its run's settings. Put it in checkpoints/ of its run."
+        )
+    return source
 
 
 def _checkpoint(name: str, path: Path) -> Source:
+    store = SingleCheckpoint(path)
     try:
-        state = SingleCheckpoint(path).fetch(0).state
+        checkpoint = Checkpoint(store, store.fetch(0))
     except DamagedCheckpointError as damage:
         raise UsageError(f"The checkpoint {name} is damaged: {damage}. Give another.") from damage
-    if "run" not in state:
+    if checkpoint.front_end != TRAIN:
         raise UsageError(
             f"{name} is a checkpoint of a script's Trainer or Engine, and only that script can build its "
             "model. Load it there, and save the model."
         )
-    file = RunFolder(path.resolve().parent.parent).record
+    record, file = checkpoint.state["run"], RunFolder(path.resolve().parent.parent).record
     run_file = _read_json(file) if file.exists() else {}
-    if run_file.get("run", {}).get("identity") != state["run"]["identity"]:
-        run_file = {}
-    if not (run_file or "recipe" in state["run"]):
-        raise UsageError(
-            f"An earlier abreast wrote {name}, without its settings. Put it in checkpoints/ of its run."
-        )
-    return Source(name, checkpoint=path.resolve(), record=state["run"], run_file=run_file)
+    is_of_it = run_file.get("run", {}).get("identity") == record["identity"]
+    return _made_by(Source(name, checkpoint=path.resolve()), record, run_file if is_of_it else {})
 
 
 def _read_json(file: Path) -> dict[str, Any]:
@@ -194,3 +237,108 @@ def _read_json(file: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UsageError(f"{file} holds no JSON object. Copy the folder again.")
     return content
+
+
+def settings_for(source: Source, given: Settings) -> Settings:
+    """Return the settings that build the model which takes the source's weights."""
+    if source.checkpoint:
+        return _on_base(given, source.base_settings("A checkpoint"))
+    if source.adapter is None:
+        return given.model_copy(update={"model": source.name})
+    if importlib.util.find_spec("peft") is None:
+        raise UsageError("An adapter needs the package peft. Run: pip install peft")
+    if (kind := source.adapter_config.get("peft_type")) != "LORA":
+        raise UsageError(f"{source.name} is a {kind} adapter, not a LoRA one. Merge it with peft first.")
+    base = source.base_settings("An adapter")
+    kept = {name: base.get(name) for name in ("model", "model_revision")}
+    configs = [
+        each for each in (source.adapter / BASE_CONFIG, source.adapter) if (each / "config.json").exists()
+    ]
+    kept |= {
+        **{name: value for name, value in base.items() if "4bit" in name},
+        "config_name": str(configs[0]) if configs else None,
+        "tokenizer_name": str(source.adapter) if has_tokenizer(source.adapter) else None,
+    }
+    return _on_base(given, kept)
+
+
+def _on_base(given: Settings, base: dict[str, Any]) -> Settings:
+    """The user's `model` and `model_revision` name the source. Their other options override the run's."""
+    named = {name: base.get(name) for name in ("model", "model_revision")}
+    others = {name: value for name, value in base.items() if name not in given.model_fields_set}
+    overrides = {"config_overrides": base.get("config_overrides", {}) | given.config_overrides}
+    return given.model_copy(update=others | named | overrides)
+
+
+def config_for(source: Source, settings: Settings) -> Any:
+    config = load_config(settings)
+    if source.adapter:
+        config.name_or_path = settings.model
+        if (adapted := source.adapter_config.get("task_type")) in ("SEQ_CLS", "TOKEN_CLS"):
+            config.architectures = [ADAPTER_CLASSES[adapted]]  # the adapter brings a trained head
+    if source.checkpoint and (names := source.export_metadata.get("class_names")):
+        config.id2label = dict(enumerate(names))
+    if "set_format" in source.export_metadata.get(
+        "metadata", {}
+    ):  # a checkpoint has only its base model's config
+        config.problem_type = BINARY_PROBLEM
+    return config
+
+
+def rebuild_task(source: Source, settings: Settings, table: Table | None, objects: UserObjects) -> Task:
+    """Return the task, with what its run learned from the training data. `table` may help to choose it."""
+    exported, config = source.export_metadata, config_for(source, settings)
+    is_runs_task = bool(exported) and settings.task == exported["task"]
+    tables: dict[Any, Table] = {} if table is None or is_runs_task else {"train": table}
+    if is_runs_task:
+        kept = kept_defaults(source.record, settings, lambda: (config, objects.find_tokenizer(settings)))[0]
+        settings = with_values(settings, {name: kept[name] for name in kept.keys() & DATA_SETTINGS})
+    task = build_task(settings, tables, objects, config, source.adapter)
+    if source.checkpoint and "vocabulary" in exported:
+        if exported["vocabulary"] not in (None, vocabulary_checksum(task)):
+            raise UsageError(
+                f"{source.name} was trained with another tokenizer. Give that as --tokenizer_name."
+            )
+        if exported["chat_template"] and not settings.chat_template:
+            task.tokenizer.chat_template = exported["chat_template"]
+    adapted = source.adapter_config.get("task_type")
+    if adapted and task.peft_task and adapted != task.peft_task:
+        raise UsageError(f"{source.name} is an adapter for {adapted}, not for {task.name}. Give its --task.")
+    if (metadata := stored_metadata(source, task)) is not None:
+        task.load_metadata(metadata)
+    return task
+
+
+def stored_metadata(source: Source, task: Task) -> dict[str, Any] | None:
+    """Return what the run's task found in its training data, if this is that task."""
+    exported = source.export_metadata
+    same = str(exported.get("task")).rpartition(":")[2] == str(task.settings.task).rpartition(":")[2]
+    return copy.deepcopy(exported.get("metadata")) if same else None
+
+
+def trained_model(source: Source, settings: Settings, task: Task, objects: UserObjects) -> TrainedModel:
+    if source.checkpoint:
+        return replace(_as_begun(source, settings, task, objects), checkpoint=source.checkpoint)
+    require_weights(settings)
+    return TrainedModel(model_spec_for(settings, task, None, objects), adapter=source.adapter)
+
+
+def initial_model(source: Source, given: Settings, task: Task, objects: UserObjects) -> TrainedModel:
+    """Return the model as it was before its training, for `task` to annotate examples with."""
+    settings = _on_base(given, source.base_settings(task.name))
+    if source.adapter and not settings.config_name:
+        settings = settings.model_copy(update={"config_name": settings_for(source, given).config_name})
+    objects = replace(objects, tokenizer=task.vocabulary.optional_tokenizer, task=type(task))
+    with muted():  # `task` has drawn the same notices
+        begun = build_task(settings, {}, objects, load_config(settings))
+    begun.load_metadata(stored_metadata(source, task))
+    return _as_begun(source, settings, begun, objects)
+
+
+def _as_begun(source: Source, settings: Settings, task: Task, objects: UserObjects) -> TrainedModel:
+    require_lora_inputs(settings, only_planning=False)
+    require_weights(settings)
+    spec = model_spec_for(settings, task, None, objects)
+    if stored := source.export_metadata.get("added_tokens"):
+        spec = replace(spec, added_tokens=AddedTokens(stored[0], dict(stored[1])))
+    return TrainedModel(spec, is_initial=True)

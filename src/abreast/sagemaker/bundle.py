@@ -11,8 +11,8 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from abreast.errors import UsageError
-from abreast.sagemaker.files import files_under
 from abreast.sagemaker.secret_store import SecretStore
+from abreast.sagemaker.source import files_under
 
 _PACKAGE = Path(__file__).parents[1]
 NEEDED_TO_RUN_A_SCRIPT = (
@@ -20,9 +20,11 @@ NEEDED_TO_RUN_A_SCRIPT = (
     "click",
     "cloudpickle",
     "google-re2",
+    "natsort",
     "psutil",
     "pydantic",
     "pyyaml",
+    "rapidfuzz",
 )
 _MIN_TORCH_FOR_A_SCRIPT = (2, 6)  # `abreast run` only launches it, and uses little of torch
 

@@ -2,10 +2,11 @@
 
 import importlib.util
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from abreast.errors import UsageError
+from abreast.notices import logger, muted
 from abreast.options import read_config
 from abreast.options.compat.config_files import from_accelerate, is_accelerate_config
 from abreast.options.settings import LaunchOptions
@@ -29,7 +30,8 @@ class AccelerateConfig:
         config = {name: value for name, value in self._config.items() if not isinstance(value, Mapping)}
         if config.get("distributed_type") == "MEGATRON_LM":
             config["distributed_type"] = "MULTI_GPU"
-        options = from_accelerate(config, [])
+        with muted():  # the script does its own sharding
+            options = from_accelerate(config)
         unused = ["nodes", "node_rank", "master_addr", "master_port"] if options.get("nodes", 1) == 1 else []
         return {
             name: value
@@ -46,8 +48,10 @@ class AccelerateConfig:
         """Return the file's settings as variables. Accelerate derives them, so they suit its version."""
         if not importlib.util.find_spec("accelerate"):
             raise UsageError("config_file holds settings for Accelerate, which is not installed.")
+        from abreast.compat.accelerate import launch_variables  # imports torch
+
         try:
-            variables = self._ask_accelerate()
+            variables = launch_variables(self._path)
         except (ValueError, TypeError, AttributeError) as error:
             raise UsageError(f"Accelerate refuses {self._path}: {error}") from error
         return {
@@ -56,27 +60,8 @@ class AccelerateConfig:
             if os.environ.get(name) != value and not name.startswith(_SET_BY_LAUNCHER)
         }
 
-    def _ask_accelerate(self) -> dict[str, str]:
-        # The one private name: it merges the file with the defaults of `accelerate launch`.
-        from accelerate.commands.launch import _validate_launch_command, launch_command_parser
-        from accelerate.utils import launch
 
-        # The processes, machines and port are ours to choose. Port 0 keeps it from trying one in use.
-        placement = ["--num_processes=2", "--num_machines=1", "--main_process_port=0", "--gpu_ids=all"]
-        given = launch_command_parser().parse_args(["--config_file", self._path, *placement, "script"])
-        arguments, config, has_precision = _validate_launch_command(given)
-        if arguments.use_deepspeed:
-            fields = list(config.deepspeed_config)
-            if has_precision:
-                fields.append("mixed_precision")
-            arguments.deepspeed_fields_from_accelerate_config = ",".join(fields)
-            return launch.prepare_deepspeed_cmd_env(arguments)[1]
-        return launch.prepare_multi_gpu_env(arguments)
-
-
-def device_variables(
-    variables: Mapping[str, str], use_gpus: bool, world_size: int, tell: Callable[[str], None]
-) -> dict[str, str]:
+def device_variables(variables: Mapping[str, str], use_gpus: bool, world_size: int) -> dict[str, str]:
     """Return `variables` plus those that Accelerate needs to form one group on these devices."""
     if world_size == 1:
         return dict(variables)
@@ -84,7 +69,9 @@ def device_variables(
         return {**_consumer_card_variables(), **variables}
     for switch, method in _SHARDING_SWITCHES.items():
         if variables.get(switch):
-            tell(f"Accelerate uses {method} only on GPUs. On these CPU ranks each will hold the whole model.")
+            logger.warning(
+                f"Accelerate uses {method} only on GPUs. On these CPU ranks each will hold the whole model."
+            )
     kept = {name: value for name, value in variables.items() if name not in _SHARDING_SWITCHES}
     return kept | {"ACCELERATE_USE_CPU": "true"}
 

@@ -9,22 +9,20 @@ from abreast.data import Table
 from abreast.data.concat_table import unlike_headers_error
 from abreast.errors import UsageError
 from abreast.models.multimodal import whole_causal_class
+from abreast.notices import logger
 from abreast.options import Settings, TaskName
 from abreast.tasks.base import Task
 from abreast.tasks.causal_lm import CausalLM
-from abreast.tasks.classification import Classification
+from abreast.tasks.classification import Classification, MultiLabelClassification
 from abreast.tasks.data_shapes import refuse_missing_task, refuse_speech_model, task_of_data
-from abreast.tasks.dpo import DPO
 from abreast.tasks.embedding import Embedding
-from abreast.tasks.masked_lm import MaskedLM
-from abreast.tasks.multi_label_classification import PROBLEM_TYPE, MultiLabelClassification
-from abreast.tasks.permutation_lm import PermutationLM
-from abreast.tasks.reward import Reward
+from abreast.tasks.masked_lm import MaskedLM, PermutationLM
+from abreast.tasks.preference import DPO, Reward
 from abreast.tasks.seq2seq import Seq2Seq
 from abreast.tasks.text import rows
-from abreast.tasks.text.label_columns import label_column
+from abreast.tasks.text.label_columns import indicator_columns, label_column
 from abreast.tasks.text.label_sets import are_labels_of_head, holds_label_sets
-from abreast.tasks.text.multi_label import indicator_columns
+from abreast.tasks.text.labels import BINARY_PROBLEM, has_head
 from abreast.tasks.text.token_ids import holds_ids
 from abreast.tasks.token_classification import TokenClassification
 from abreast.tasks.unread_columns import has_other_label
@@ -57,10 +55,10 @@ _IDLE_OUTSIDE: dict[str, tuple[TaskName, ...]] = {
 
 def choose_task(
     settings: Settings, config: Any, table: Table | None, classes: Sequence[str] = ()
-) -> tuple[type[Task], list[str]]:
-    """The task, and notices about options that mean nothing to it. `classes` are those of a model object."""
+) -> type[Task]:
+    """Return the task, and check the options against it. `classes` are those of a model object."""
     if settings.task and ":" in settings.task:
-        return load_task(settings.task), []
+        return load_task(settings.task)
     refuse_speech_model(settings, config)
     shapes = [] if table is None else table.by_shape()
     if classes:
@@ -71,7 +69,9 @@ def choose_task(
         )
         for shape in shapes:
             refuse_missing_task(settings, config, shape, task.name)
-        return _for_its_labels(task, settings, config, shapes), _idle_options(settings, task)
+        chosen = _for_its_labels(task, settings, config, shapes)
+        _check_options(settings, task)
+        return chosen
     own_code = getattr(config, "auto_map", None) or {}
     possible = [
         task
@@ -98,22 +98,25 @@ def choose_task(
     expected = settings.task or _task_of_model(settings, config, possible).name
     asked = {task_of_data(settings, config, shape, expected) for shape in shapes}
     if len(asked) == 1 and (of_data := by_name.get(asked.pop() or "")):
-        return of_data, _idle_options(settings, of_data)
+        _check_options(settings, of_data)
+        return of_data
     for shape in shapes:
         refuse_missing_task(settings, config, shape, expected)
     chosen = by_name[settings.task] if settings.task else _infer_from_all(settings, config, shapes, possible)
     chosen = _for_its_labels(chosen, settings, config, shapes)
-    return chosen, _idle_options(settings, chosen) + _unread_columns(settings, table, chosen)
+    _check_options(settings, chosen)
+    _warn_of_unread_columns(settings, table, chosen)
+    return chosen
 
 
 def _for_its_labels(task: type[Task], settings: Settings, config: Any, shapes: list[Table]) -> type[Task]:
     """Return the multi-label kind of classification if the rows or the model ask for it, else `task`."""
     if task is not Classification or settings.regression:
         return task
-    has_such_head = getattr(config, "problem_type", None) == PROBLEM_TYPE and settings.regression is None
+    has_such_head = getattr(config, "problem_type", None) == BINARY_PROBLEM and settings.regression is None
     has_such_head = has_such_head and config.num_labels > 1  # one logit is a reranker's
     columns = [(shape, label_column(shape, settings)) for shape in shapes]
-    if has_such_head and PROBLEM_TYPE in str(settings.config_overrides):
+    if has_such_head and BINARY_PROBLEM in str(settings.config_overrides):
         return MultiLabelClassification
     if has_such_head and all(not name or are_labels_of_head(shape, name, config) for shape, name in columns):
         return MultiLabelClassification
@@ -131,14 +134,15 @@ def _has_class_columns(settings: Settings, table: Table) -> bool:
     return bool(columns) and bool(settings.task or not has_other_label(table, columns))
 
 
-def _unread_columns(settings: Settings, table: Table | None, task: type[Task]) -> list[str]:
+def _warn_of_unread_columns(settings: Settings, table: Table | None, task: type[Task]) -> None:
     """Labels under an unusual name would otherwise lead, without a word, to a task that has none."""
     if settings.task or task not in (MaskedLM, PermutationLM) or table is None or holds_ids(table, settings):
-        return []
+        return
     hint = f"No column of {table.name} has a usual name for labels, so the task is {task.name}."
     if indicator_columns(table):
         hint += " To predict all its columns of 0 and 1, give --task classification."
-    return [f"{hint} To predict a column, give --target_column."] if len(table.columns) > 1 else []
+    if len(table.columns) > 1:
+        logger.warning(f"{hint} To predict a column, give --target_column.")
 
 
 def _task_of_object(settings: Settings, config: Any, classes: Sequence[str]) -> type[Task]:
@@ -162,42 +166,32 @@ def _task_of_object(settings: Settings, config: Any, classes: Sequence[str]) -> 
     return fitting[0]
 
 
-def _idle_options(settings: Settings, task: type[Task]) -> list[str]:
+def _check_options(settings: Settings, task: type[Task]) -> None:
     for option, tasks in _ONLY_FOR.items():
         if getattr(settings, option) and task.name not in tasks:
             raise UsageError(
                 f"{option} is for {' and '.join(tasks)}, and the task is {task.name}. Remove it, "
                 "or give --task."
             )
-    idle = [
-        option
-        for option, tasks in _IDLE_OUTSIDE.items()
-        if option in settings.model_fields_set and task.name not in tasks
-    ]
-    return [f"{option} has no effect on {task.name}." for option in idle]
+    for option, tasks in _IDLE_OUTSIDE.items():
+        if option in settings.model_fields_set and task.name not in tasks:
+            logger.warning(f"{option} has no effect on {task.name}.")
 
 
 def _task_of_model(settings: Settings, config: Any, possible: list[type[Task]]) -> type[Task]:
     """Return the task that the model and the settings suggest, before the data is looked at."""
-    native = (
-        CausalLM
-        if CausalLM in possible and not config.is_encoder_decoder and getattr(config, "is_decoder", False)
-        else possible[0]
-    )
-    if Classification not in possible:
-        return native
-    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    if is_classifier or settings.regression or settings.text_pair_column:
+    is_classifier = has_head(config, "ForSequenceClassification")
+    if Classification in possible and (is_classifier or settings.regression or settings.text_pair_column):
         return Classification
-    return native
+    is_decoder = not config.is_encoder_decoder and getattr(config, "is_decoder", False)
+    return CausalLM if CausalLM in possible and is_decoder else possible[0]
 
 
 def _infer_from_all(
     settings: Settings, config: Any, shapes: list[Table], possible: list[type[Task]]
 ) -> type[Task]:
     native = _task_of_model(settings, config, possible)
-    is_tagger = any(name.endswith("ForTokenClassification") for name in config.architectures or ())
-    if not shapes and is_tagger and TokenClassification in possible:
+    if not shapes and has_head(config, "ForTokenClassification") and TokenClassification in possible:
         return TokenClassification
     if not shapes or native is Classification or Classification not in possible:
         return native
@@ -209,7 +203,7 @@ def _infer_from_all(
 
 
 def _infer(settings: Settings, config: Any, table: Table, native: type[Task]) -> type[Task]:
-    label = rows.optional_column(table, settings, "target_column", [*rows.LABEL_COLUMNS, "target"])
+    label = rows.optional_column(table, settings, "target_column", rows.CLASS_COLUMNS)
     if label is None and native not in (Seq2Seq, CausalLM):
         # Naming the text is how to ask for a language model in spite of other columns.
         is_text_alone = settings.text_column or holds_ids(table, settings)

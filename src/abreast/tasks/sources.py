@@ -3,26 +3,28 @@
 import dataclasses
 import difflib
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from abreast.data import Row, Table
 from abreast.data.concat_table import ConcatTable, unlike_headers_error
-from abreast.data.places import describe_places
-from abreast.data.table import normalize_name, quote_list
+from abreast.data.table import describe_places, normalize_name, quote_list
 from abreast.errors import UsageError
 from abreast.tasks.base import Task
-from abreast.tasks.multi_label_classification import MultiLabelClassification
+from abreast.tasks.classification import Classification, MultiLabelClassification
 from abreast.tasks.text import rows
-from abreast.tasks.text.column_tracking import TrackedTable
-from abreast.tasks.text.label_columns import IndicatorTable, label_column, with_label_lists
-from abreast.tasks.text.row_checks import RowCheck
-from abreast.tasks.text.row_sample import RowSample
-from abreast.tasks.text.rows import EncodingLog, Fields
-from abreast.tasks.text.tagged_words import tag_column
-from abreast.tasks.text.text_pairs import text_columns
+from abreast.tasks.text.label_columns import IndicatorTable, label_column, text_columns, with_label_lists
+from abreast.tasks.text.label_values import TableView
+from abreast.tasks.text.rows import EncodingLog, Fields, RowSample
 from abreast.tasks.text.token_ids import TARGET_MASKS, holds_ids
-from abreast.tasks.unread_columns import check_classifier_columns, check_language_model_columns, is_metadata
+from abreast.tasks.unread_columns import (
+    RowCheck,
+    TrackedTable,
+    check_classifier_columns,
+    check_language_model_columns,
+    is_metadata,
+)
 from abreast.tasks.user_task import is_built_in
 
 _LEAST_LIKENESS = 0.8
@@ -35,31 +37,26 @@ def encode_sources(task: Task, table: Table, log: EncodingLog) -> Iterator[Field
     shapes = table.by_shape()
     if log.split == "test":
         log.metadata["places"] = describe_places(itertools.islice(table, task.settings.max_predict_samples))
-    if not is_built_in(task):
-        if len(shapes) > 1:
-            raise unlike_headers_error(shapes[0], shapes[1])
-        return task.encode_table(_tracked(task, table, log), log)
-    if task.name == "token-classification":
-        return task.encode_table(_tracked(task, table, log), log)
-    if isinstance(task, MultiLabelClassification):
-        table = _multi_label_table(task, table, log)
-    if task.name == "classification":
+    if not is_built_in(task) and len(shapes) > 1:
+        raise unlike_headers_error(shapes[0], shapes[1])
+    if has_classes(task) and isinstance(task, Classification):
+        table = _multi_label_table(task, table, log) if isinstance(task, MultiLabelClassification) else table
         return task.encode_table(_classifier_table(task, table, log), log)
+    if not is_built_in(task) or task.has_classes:
+        return task.encode_table(_tracked(task, table, log), log)
     probes = [_Probe.of(task, shape, log) for shape in shapes]
     _refuse_misspelt_columns(table, {column for probe in probes for column in probe.read})
     if log.split != "test":
         _refuse_missing_targets(probes)
-    if log.split == "train" and task.name.endswith(("-lm", "seq2seq", "dpo", "reward")):
+    if log.split == "train" and task.name != "embedding":
         for probe in probes:
             has_prompts = probe.metadata.get("has_prompts", task.name in ("seq2seq", "reward"))
             check_language_model_columns(
                 task.settings, probe.table, task.name, probe.read, has_prompts=has_prompts
             )
-    return (
-        task.encode_table(_tracked(task, table, log), log)
-        if len(shapes) == 1
-        else _in_turn(task, probes, log)
-    )
+    if len(shapes) > 1:
+        return _in_turn(task, probes, log)
+    return task.encode_table(_tracked(task, table, log), log)
 
 
 def encode_part(task: Task, table: Table, log: EncodingLog) -> Iterator[Fields]:
@@ -83,24 +80,21 @@ def encode_mixture(task: Task, joined: Table, sources: Sequence[Table], log: Enc
     firsts = [set(next(encoded(source, EncodingLog("train", {})), ())) for source in sources]
     if not all(firsts):
         raise UsageError(f"{sources[firsts.index(set())].name} is empty: it has no usable rows.")
-    if len(has_labels := {"labels" in first: each for first, each in zip(firsts, sources, strict=True)}) > 1:
-        raise unlike_headers_error(has_labels[True], has_labels[False])
-    fields = set.union(*firsts) - (_FIELDS_WITH_FALLBACK - set.intersection(*firsts))
-    counts = [0] * len(sources)
+    fields, counts = _stored_fields(list(zip(sources, firsts, strict=True))), [0] * len(sources)
     for number, source in enumerate(sources):
         for example in encoded(source, log):
             counts[number] += 1
-            yield {name: example.get(name, []) for name in sorted(fields)}
+            yield {name: example.get(name, []) for name in fields}
     log.metadata["sources"] = counts
 
 
 def has_classes(task: Task) -> bool:
-    return is_built_in(task) and task.name in ("classification", "token-classification")
+    return is_built_in(task) and task.has_classes
 
 
 def require_alike_inputs(task: Task, tables: Collection[Table]) -> None:
     """Refuse to train a classifier on pairs and then to score it on single texts, or the reverse."""
-    if task.name != "classification" or not is_built_in(task):
+    if not (has_classes(task) and isinstance(task, Classification)):
         return
     if isinstance(task, MultiLabelClassification):
         tables = [with_label_lists(table, task.settings) for table in tables]
@@ -112,11 +106,7 @@ def require_alike_inputs(task: Task, tables: Collection[Table]) -> None:
 
 def text_columns_among(task: Task, table: Table, columns: list[str]) -> list[str]:
     """Return those of the columns that are tokenised, which a classifier's labels are not."""
-    if task.name == "token-classification":
-        return [column for column in columns if column != tag_column(table, task.settings, required=False)]
-    if task.name != "classification":
-        return columns
-    labels = {label_column(shape, task.settings) for shape in table.by_shape()}
+    labels = task.label_columns(table)
     return [column for column in columns if column not in labels]
 
 
@@ -137,25 +127,28 @@ class _Probe:
 
 
 def _in_turn(task: Task, probes: list[_Probe], log: EncodingLog) -> Iterator[Fields]:
-    """Encode one shape after the other. The store needs the same fields in every example."""
-    usable = [probe for probe in probes if probe.fields]
-    fields = {name for probe in usable for name in probe.fields}
-    for probe in usable:
-        lacking = fields - probe.fields
-        if "labels" in lacking:
-            raise unlike_headers_error(
-                next(each.table for each in usable if "labels" in each.fields), probe.table
-            )
-        fields -= lacking & _FIELDS_WITH_FALLBACK
+    """Encode one shape after the other."""
+    fields = _stored_fields([(probe.table, probe.fields) for probe in probes if probe.fields])
     for probe in probes:
         _merge_metadata(log.metadata, probe.metadata)
     for probe in probes:
         own_log = dataclasses.replace(log, metadata={})
         try:
             for example in task.encode_table(_tracked(task, probe.table, log), own_log):
-                yield {name: example.get(name, []) for name in sorted(fields)}
+                yield {name: example.get(name, []) for name in fields}
         finally:
             _merge_metadata(log.metadata, own_log.metadata)
+
+
+def _stored_fields(sources: list[tuple[Table, set[str]]]) -> list[str]:
+    """Return the fields for all examples of these tables, since the store needs the same ones in each."""
+    labelled = [table for table, fields in sources if "labels" in fields]
+    if labelled and (others := [table for table, fields in sources if "labels" not in fields]):
+        raise unlike_headers_error(labelled[0], others[0])
+    counts = Counter(name for _, fields in sources for name in fields)
+    return sorted(
+        name for name, n in counts.items() if n == len(sources) or name not in _FIELDS_WITH_FALLBACK
+    )
 
 
 def _merge_metadata(merged: dict[str, Any], metadata: dict[str, Any]) -> None:
@@ -216,13 +209,12 @@ def _classifier_table(task: Task, table: Table, log: EncodingLog) -> Table:
     return ConcatTable(table.name, renamed, ())
 
 
-class _RenamedTable(Table):
+class _RenamedTable(TableView):
     """Some columns of a table, under other names."""
 
     def __init__(self, table: Table, old_names: dict[str, str]) -> None:
-        super().__init__(table.name)
-        self._table, self._old_names = table, old_names
-        self.columns = list(old_names)
+        super().__init__(table, list(old_names))
+        self._old_names = old_names
 
     def __iter__(self) -> Iterator[Row]:
         for row in self._table:
@@ -230,9 +222,6 @@ class _RenamedTable(Table):
 
     def class_names(self, column: str) -> list[str] | None:
         return self._table.class_names(self._old_names.get(column, column))
-
-    def fingerprint(self) -> str:
-        return self._table.fingerprint()
 
 
 def _refuse_numbers_beside_names(shapes: list[Table], labels: list[str | None]) -> None:

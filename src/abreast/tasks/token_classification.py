@@ -1,9 +1,10 @@
 """One tag for each word, as in named-entity recognition."""
 
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,25 +13,32 @@ from torch.nn.functional import cross_entropy
 
 from abreast.data import Row, Table
 from abreast.data.concat_table import unlike_headers_error
-from abreast.data.table import pluralize, quote_list
+from abreast.data.printed import why_unreadable
+from abreast.data.table import normalize_name, pluralize, quote_list
 from abreast.errors import UsageError
-from abreast.fast_paths.base import FastPath
-from abreast.parallel.splitting import ExampleSize
-from abreast.tasks.base import Evaluation
+from abreast.fast_paths.batch_layout import Batch
+from abreast.options import Settings
+from abreast.tasks.base import Evaluation, Evaluator, predicted_in_parts
 from abreast.tasks.examples import Example, Examples
-from abreast.tasks.parts import predicted_in_parts
 from abreast.tasks.text import rows
-from abreast.tasks.text.label_lists import DistinctLabels
-from abreast.tasks.text.labels import LabelReader, Labels
+from abreast.tasks.text.label_values import DistinctLabels, is_blank, list_in, single_values
+from abreast.tasks.text.labels import LabelReader, Labels, has_head
+from abreast.tasks.text.metrics import TagTally, span_scheme, tags_outside_scheme
 from abreast.tasks.text.rows import IGNORED, EncodingLog, Fields
-from abreast.tasks.text.tag_metrics import TagTally, span_scheme, tags_outside_scheme
-from abreast.tasks.text.tagged_words import items_of, tag_column, word_column, words_of
 from abreast.tasks.text.token_ids import holds_ids, id_rows
-from abreast.tasks.text_task import COMMON_FAST_PATHS, Batch
-from abreast.tasks.token_task import TokenTask, count_targets
+from abreast.tasks.text_task import TokenTask
 
 NO_TOKEN = -1
 """Stands in `word_starts` for a word that was cut off, or that the tokenizer drops."""
+WORD_COLUMNS = ("tokens", "words")
+_TAG_COLUMNS = ("ner_tags", "tags", "labels")
+TAG_COLUMN = re.compile(r"(.*_)?(tags?|labels?)|ner|pos|upos|xpos|slots")
+_MEANT_AS_LIST = re.compile(r"""\[(['"]\S|[-\d\s]+\s\.\.\.\s[-\d\s]+\]$|([^\s,]+,\s*)+[^\s,]+\]$)""")
+"""Split at its spaces, such a text would give words and tags with brackets, quotes and commas."""
+WRITE_AS_WORDS = (
+    'Write each sentence as a row with one tag for each word: {"tokens": ["Ann", "left"], '
+    '"ner_tags": ["B-PER", "O"]}.'
+)
 
 
 class TokenClassification(TokenTask):
@@ -40,7 +48,7 @@ class TokenClassification(TokenTask):
     auto_class = "AutoModelForTokenClassification"
     peft_task = "TOKEN_CLS"
     metrics: Mapping[str, str] = dict.fromkeys(("precision", "recall", "f1", "accuracy"), "max")
-    allowed_fast_paths: ClassVar[tuple[type[FastPath], ...]] = COMMON_FAST_PATHS
+    has_classes = True
 
     labels: Labels
 
@@ -62,7 +70,7 @@ class TokenClassification(TokenTask):
 
     def encode_table(self, table: Table, log: EncodingLog) -> Iterator[Fields]:
         ready_made = holds_ids(table, self.settings)
-        words = rows.named_column(table, "input_ids") if ready_made else word_column(table, self.settings)
+        words = rows.named_column(table, "input_ids") if ready_made else _word_column(table, self.settings)
         assert words is not None
         column = tag_column(table, self.settings, required=log.split != "test")
         _require_in_each_file(table, [words, column] if column and log.split != "test" else [words])
@@ -72,19 +80,14 @@ class TokenClassification(TokenTask):
             log.metadata["labels"] = self.labels.to_metadata()
         reader = _TagReader(LabelReader(self.labels, table, column, log), words, column, log)
         examples = (self._encode_ids if ready_made else self._encode_words)(table, reader, log)
-        if log.split != "train":
-            yield from examples
-            return
-        names = self.tags
-        counts = log.metadata["class_counts"] = dict.fromkeys(names, 0)
-        for example in examples:
-            for number in set(example["labels"]) - {IGNORED}:
-                counts[names[number]] += 1
-            yield example
+        yield from self.labels.counted(examples, log)
+
+    def label_columns(self, table: Table) -> set[str | None]:
+        return {tag_column(table, self.settings, required=False)}
 
     def _find_tags(self, table: Table, column: str) -> Labels:
         config = self.config
-        if any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+        if has_head(config, "ForSequenceClassification"):
             # Its classes are those of whole texts, and say nothing of what a tag's number means.
             config = SimpleNamespace(id2label={0: "LABEL_0", 1: "LABEL_1"}, num_labels=2, architectures=None)
         distinct = DistinctLabels(table, column, functools.partial(items_of, column=column))
@@ -117,7 +120,7 @@ class TokenClassification(TokenTask):
     def _encode_words(self, table: Table, reader: "_TagReader", log: EncodingLog) -> Iterator[Fields]:
         def tagged() -> Iterator[tuple[Row, list[str], list[int]]]:
             for row in table:
-                words = words_of(row, reader.words)
+                words = _words_of(row, reader.words)
                 tags = reader.read(row, len(words))
                 if tags is not None:
                     yield row, words, tags
@@ -169,20 +172,9 @@ class TokenClassification(TokenTask):
         ids = self.vocabulary.non_special_ids(tokens, offset)
         return Example({"input_ids": ids, "labels": ids % self.config.num_labels})
 
-    def token_counts(self, example: Example) -> ExampleSize:
-        return self._counts(len(example["input_ids"]), count_targets(example["labels"]))
-
-    def collate(self, examples: list[Example]) -> Batch:
-        inputs = self._inputs(examples)
-        if getattr(self.config, "use_cache", False):
-            inputs |= self._without_cache()
-        return self._batch(inputs, self._lay_out([example["labels"] for example in examples], IGNORED))
-
     def predict(self, model: Any, batch: Batch) -> list[np.ndarray]:
         """Return the logits of each example's tokens, and then those of any padding."""
-        logits, bounds = self.logits(model, batch).float().cpu(), batch.inputs.get("bounds")
-        parts = logits if bounds is None else logits[0].split(bounds.host_lengths())
-        return [part.numpy() for part in parts]
+        return [part.numpy() for part in batch.by_sequence(self.logits(model, batch).float().cpu())]
 
     def probabilities(self, logits: np.ndarray, example: Example) -> list[dict[str, float] | None]:
         """Return each word's probability of every tag, from what `predict` gave for the example."""
@@ -192,7 +184,7 @@ class TokenClassification(TokenTask):
             for at in example["word_starts"]
         ]
 
-    def evaluate(self, engine: Any, examples: Examples, *, predict: bool = False) -> Evaluation:
+    def evaluate(self, engine: Evaluator, examples: Examples, *, predict: bool = False) -> Evaluation:
         names, smoothing = self.tags, self.settings.label_smoothing_factor
         tally, summed, kept = TagTally(span_scheme(names)), 0.0, []
         for part, all_logits in predicted_in_parts(engine, examples, self.predict):
@@ -248,3 +240,44 @@ def _require_in_each_file(table: Table, columns: list[str]) -> None:
     if not all(complete):
         lacking = table.files()[complete.index(False)]
         raise unlike_headers_error(next(file for file in table.files() if file is not lacking), lacking)
+
+
+def _word_column(table: Table, settings: Settings) -> str:
+    return rows.required_column(table, settings, "text_column", [*WORD_COLUMNS, *rows.TEXT_COLUMNS])
+
+
+def tag_column(table: Table, settings: Settings, *, required: bool) -> str | None:
+    """Return the column that was named, else a usual one, else the only one with a name like `pos_tags`."""
+    if settings.target_column and not required:
+        return rows.named_column(table, settings.target_column)
+    if column := rows.optional_column(table, settings, "target_column", _TAG_COLUMNS):
+        return column
+    others = [column for column in table.columns if TAG_COLUMN.fullmatch(normalize_name(column))]
+    if len(others) == 1:
+        return others[0]
+    if others and required:
+        raise UsageError(f"{table.name} has the tags {quote_list(others)}. Choose one with --target_column.")
+    return rows.required_column(table, settings, "target_column", _TAG_COLUMNS) if required else None
+
+
+def items_in(value: Any) -> list[Any]:
+    """Return a cell's words or tags: those of a list, or of a text with spaces between them."""
+    if (items := list_in(value)) is not None:
+        return items
+    if is_blank(value):
+        return []
+    return value.split() if isinstance(value, str) else [value]
+
+
+def items_of(row: Row, column: str | None) -> list[Any]:
+    if column is None:
+        return []
+    value = row.values.get(column)
+    items = list_in(value)
+    if items is None and isinstance(value, str) and _MEANT_AS_LIST.match(value.strip()):
+        raise UsageError(f"{row.where}: {column} must be a list.{why_unreadable(value)}")
+    return single_values(row, column, items_in(value) if items is None else items, WRITE_AS_WORDS)
+
+
+def _words_of(row: Row, column: str) -> list[str]:
+    return [rows.text_of(Row({column: word}, row.where), column).strip() for word in items_of(row, column)]

@@ -1,37 +1,35 @@
 """What each worker of `evaluate` and `predict` does: load the trained model, and measure each split."""
 
 import gc
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from abreast.cluster.devices import configure_kernels, limited_memory, release_memory
 from abreast.cluster.ranks import Ranks, join_ranks
 from abreast.data import TokenStore
+from abreast.engine.builder import PlannedEngine
 from abreast.engine.engine import Engine
-from abreast.engine.mechanics import Mechanics
 from abreast.errors import UsageError
 from abreast.launcher import send_event
 from abreast.models.loading import loading_device
 from abreast.models.saving import load_generation_config
 from abreast.models.trained import TrainedModel
+from abreast.notices import warn_all
 from abreast.options import Precision
 from abreast.parallel.layout import Layout
-from abreast.planner.workload import setup_for
 from abreast.tasks.base import Task
 from abreast.tasks.examples import Examples
 from abreast.tasks.text.rows import Split
 from abreast.training.evaluation import prefixed
-from abreast.training.loop import Send
+from abreast.training.events import Events, Send
 from abreast.training.measuring import ComputeMetrics, measure
 from abreast.training.outputs import prediction_rows
 
 
 @dataclass(frozen=True)
 class InferenceJob:
-    """It holds no secret, and its data only as paths into the cache."""
+    """The inputs of an evaluation worker: no secret, and the data only as paths into the cache."""
 
     task: Task
     model: TrainedModel
@@ -51,25 +49,23 @@ class Inferred:
     """`eval_*` and `test_*`."""
     rows: list[dict[str, Any]]
     """Those of `predictions.jsonl`. Only the first rank of a node has them."""
-    notices: list[str] = field(default_factory=list)
 
 
 def infer_on_this_rank(job: InferenceJob, scratch: Path, send: Send = send_event) -> Inferred:
     ranks, settings = join_ranks(), job.task.settings
     configure_kernels(deterministic=settings.full_determinism, tf32=settings.tf32)
-    with limited_memory(ranks.device, settings.memory_limit):
-        return _infer(job, ranks, scratch, send)
+    with Events(ranks, send).forwarding_notices(), limited_memory(ranks.device, settings.memory_limit):
+        return _infer(job, ranks, scratch)
 
 
-def _infer(job: InferenceJob, ranks: Ranks, scratch: Path, send: Send) -> Inferred:
+def _infer(job: InferenceJob, ranks: Ranks, scratch: Path) -> Inferred:
     examples = {split: Examples(store, job.task.settings.seed) for split, store in job.stores.items()}
     if job.initial_model:
         examples = _annotated(job, job.initial_model, examples, ranks, scratch)
         gc.collect()  # an engine's hooks hold its model in a cycle
         release_memory(ranks.device)
     task, engine = _build_engine(job, job.model, ranks)
-    for text in engine.runner.mechanics.fast_paths.notices if ranks.local_rank == 0 else ():
-        send({"kind": "notice", "text": text})
+    warn_all(engine.runner.execution.fast_paths.notices)
     figures: dict[str, float] = {}
     rows: list[dict[str, Any]] = []
     if "validation" in examples:
@@ -93,31 +89,16 @@ def _annotated(
 ) -> dict[Split, Examples]:
     task, engine = _build_engine(job, initial, ranks)
     return {
-        split: task.annotate(engine, each, range(len(each)), scratch / f"{split}.npy")
+        split: task.precompute_reference_outputs(engine, each, range(len(each)), scratch / f"{split}.npy")
         for split, each in examples.items()
     }
 
 
 def _build_engine(job: InferenceJob, trained: TrainedModel, ranks: Ranks) -> tuple[Task, Engine]:
     model = _load(job, trained, ranks)
-    mechanics = Mechanics.verified(setup_for(model, job.task, ranks.kind, job.precision, job.layout), ranks)
-    task = job.task.using(mechanics.fast_paths)
-    if job.layout.strategy != "fsdp":
-        # DDP allocates the gradients as it starts, and refuses a model that has none.
-        trainable = [weight for weight in model.parameters() if weight.requires_grad]
-        model.requires_grad_(False)
-        min(trainable, key=torch.Tensor.numel).requires_grad_(True)
-    engine = Engine(
-        model,
-        optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0),  # it has no state, and never steps
-        loss=task.training_loss,
-        collate=task.collate,
-        length=task.size,
-        batch_size=job.batch_size,
-        seed=task.settings.seed,
-        mechanics=mechanics,
-    )
-    return task, engine
+    seed = job.task.settings.seed
+    engine = PlannedEngine(model, job.task, job.precision, job.layout, batch_size=job.batch_size, seed=seed)
+    return engine.objective, engine
 
 
 def _load(job: InferenceJob, trained: TrainedModel, ranks: Ranks) -> Any:
@@ -126,9 +107,9 @@ def _load(job: InferenceJob, trained: TrainedModel, ranks: Ranks) -> Any:
         model = trained.load(job.precision, loading_device(job.layout.strategy, ranks.device))
         if trained.adapter:
             load_generation_config(model, trained.adapter)
-    additions = ranks.gather(getattr(model, "additions", None))[0]
+    additions = ranks.all_gather_object(getattr(model, "additions", None))[0]
     if model is None:  # rank 0 will send it its shards
         model = trained.on_meta(job.precision, additions)
     if model.can_generate():
-        model.generation_config.update(**ranks.gather(model.generation_config.to_dict())[0])
+        model.generation_config.update(**ranks.all_gather_object(model.generation_config.to_dict())[0])
     return model

@@ -1,9 +1,11 @@
-"""What the launching process hands to the workers."""
+"""What the launching process hands to the workers: a prepared run, with its length and its intervals."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from abreast.checkpoints.finding import Checkpoint
 from abreast.checkpoints.store import CheckpointStore
 from abreast.data import TokenStore
 from abreast.data.streaming.stream import Stream
@@ -16,10 +18,56 @@ from abreast.tasks.base import Task
 from abreast.tasks.preview import Preview
 from abreast.tasks.text.rows import Split
 from abreast.training.measuring import ComputeMetrics
-from abreast.training.schedule import Schedule
 
+_MANY_EPOCHS = 10
 STREAMED_FILES = "streamed files"
 """The entry of a run's identity that describes the sources of its streams."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    examples: int
+    """0 if it is unknown, as for a stream."""
+    batch_size: int
+    steps: int
+
+    @classmethod
+    def of(cls, settings: Settings, examples: int, devices: int, batch_size: int | None) -> "Schedule":
+        per_device = settings.batch_size_per_device
+        batch_size = batch_size or (per_device * devices if per_device else settings.batch_size)
+        steps = settings.max_steps or math.ceil(settings.num_train_epochs * math.ceil(examples / batch_size))
+        return cls(examples, batch_size, steps)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.examples / self.batch_size)
+
+    def epochs_at(self, step: int) -> float:
+        return step / self.steps_per_epoch
+
+    def in_steps(self, amount: float) -> int:
+        """Convert an amount to steps. An amount below 1 is a fraction of the run."""
+        return int(amount) if amount >= 1 else math.ceil(amount * self.steps)
+
+    def interval(self, strategy: str, amount: float) -> int:
+        return {"steps": self.in_steps(amount), "epoch": self.steps_per_epoch}.get(strategy, 0)
+
+    def is_due(self, step: int, strategy: str, amount: float) -> bool:
+        every = self.interval(strategy, amount)
+        return every > 0 and step % every == 0
+
+    def times_due(self, strategy: str, amount: float) -> int:
+        every = self.interval(strategy, amount)
+        return every and self.steps // every
+
+    def warnings(self, settings: Settings) -> list[str]:
+        epochs = self.epochs_at(self.steps) if settings.max_steps and self.examples else 0
+        if epochs <= _MANY_EPOCHS:
+            return []
+        return [
+            f"max_steps {self.steps:,} means {epochs:,.0f} epochs of the {self.examples:,} examples. "
+            "If the model should not learn them by heart, lower it, or give num_train_epochs instead."
+        ]
 
 
 @dataclass(frozen=True)
@@ -33,6 +81,7 @@ class Job:
     schedule: Schedule
     plan: Plan
     notices: list[str]
+    """What was logged as it was prepared. They are held back, since a run may prepare several jobs."""
     loss_name: str | None = None
     compute_metrics: ComputeMetrics | None = None
     metrics_name: str | None = None
@@ -80,17 +129,6 @@ class Job:
 
 
 @dataclass(frozen=True)
-class ResumePoint:
-    """A checkpoint to start from."""
-
-    store: CheckpointStore
-    step: int
-    state: dict[str, Any]
-    verified_locally: bool
-    """False if only other nodes hold a sound copy."""
-
-
-@dataclass(frozen=True)
 class Attempt:
     """One start of the workers. After a failure the next may have another layout and another checkpoint."""
 
@@ -99,7 +137,7 @@ class Attempt:
     record: dict[str, Any]
     """What identifies the run. It is stored in `run.json` and in each checkpoint."""
     store: CheckpointStore
-    start: ResumePoint | None
+    start: Checkpoint | None
     model_stage: str | None = None
     """Where to put a model at each routine save, for the hub."""
     stream_address: str | None = None

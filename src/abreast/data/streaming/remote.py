@@ -1,4 +1,4 @@
-"""Files on S3 or on the hub, which are read by ranges of bytes."""
+"""Reads files on S3 or on the hub by ranges of bytes, and repeats a read that failed on the network."""
 
 import glob
 import io
@@ -7,15 +7,30 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
+
+import fsspec
+import tenacity
+from fsspec.spec import AbstractBufferedFile
+from fsspec.utils import glob_translate
 
 from abreast.data import paths
-from abreast.data.streaming.retries import ReadError, retried
-from abreast.errors import UsageError
+from abreast.errors import JobError, UsageError
+from abreast.notices import logger
+from abreast.redaction import redact
 
 T = TypeVar("T")
 
 _REQUEST_BYTES = 1 << 19
+PAUSES = (0.5, 1, 2, 4, 8, 16, 30, 60)
+"""The seconds before each further attempt."""
+
+# By name, since those of botocore, urllib3, httpx, requests and aiohttp share no base.
+_NETWORK_ERRORS = {
+    *("ConnectionError", "TimeoutError", "Timeout", "TimeoutException", "NetworkError", "ProtocolError"),
+    *("HTTPClientError", "IncompleteRead", "IncompleteReadError", "ClientConnectionError", "gaierror"),
+    *("ClientPayloadError", "ChunkedEncodingError"),
+}
 
 
 @dataclass(frozen=True)
@@ -38,34 +53,17 @@ class RemoteFile:
         return PurePosixPath(self.uri).suffix
 
     def open(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(_RangeReader(self), _REQUEST_BYTES)
+        # The readers need `peek` and a `readline` with a limit, which fsspec's own buffer lacks.
+        raw = _RangeReader(None, self, mode, cache_type="none", size=self.size)
+        return io.BufferedReader(raw, _REQUEST_BYTES)
 
 
-class _RangeReader(io.RawIOBase):
-    def __init__(self, file: RemoteFile) -> None:
-        self._file, self._offset = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._offset = offset + (0, self._offset, self._file.size)[whence]
-        return self._offset
-
-    def readinto(self, buffer: Any) -> int:
-        end = min(self._offset + len(buffer), self._file.size)
-        content = self._file.read_range(self._offset, end) if self._offset < end else b""
-        buffer[: len(content)] = content
-        self._offset += len(content)
-        return len(content)
+class _RangeReader(AbstractBufferedFile):
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self.path.read_range(start, end)
 
 
 def hub_file(uri: str, token: str | None) -> RemoteFile:
-    import fsspec
-
     system, path = fsspec.url_to_fs(uri, **({"token": token} if uri.startswith("hf://") else {}))
 
     def read_range(start: int, end: int) -> bytes:
@@ -81,8 +79,6 @@ def hub_file(uri: str, token: str | None) -> RemoteFile:
 
 def find_on_s3(uri: str, option: str) -> list[RemoteFile]:
     """Return the object, the data files under the prefix, or those that match the glob."""
-    from fsspec.utils import glob_translate
-
     bucket, _, key = uri.removeprefix("s3://").partition("/")
     s3, prefix = _S3(bucket), re.split(r"[*?[]", key)[0]
     found = {entry["Key"]: entry for entry in s3.request(partial(s3.list_objects, prefix), uri)}
@@ -136,3 +132,50 @@ class _S3:
             lambda: self._client.get_object(Bucket=self._bucket, **wanted)["Body"].read(),
             f"s3://{self._bucket}/{entry['Key']}",
         )
+
+
+class ReadError(JobError):
+    """A source could not be reached."""
+
+
+def retried(read: Callable[[], T], name: str) -> T:
+    """Return `read()`, which is called again after an error that may pass."""
+
+    def cause(state: tenacity.RetryCallState) -> str:
+        error = state.outcome and state.outcome.exception()
+        return redact(f"{type(error).__name__}: {error}").rstrip(".")
+
+    def announce(state: tenacity.RetryCallState) -> None:
+        logger.warning(
+            f"{name} could not be read ({cause(state)}). Trying again in {state.upcoming_sleep:g} s."
+        )
+
+    def give_up(state: tenacity.RetryCallState) -> NoReturn:
+        raise ReadError(
+            f"{name} could not be read in {state.attempt_number} attempts: {cause(state)}. Check the network."
+        ) from (state.outcome.exception() if state.outcome else None)
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_is_transient),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES)),
+        stop=tenacity.stop_after_attempt(len(PAUSES) + 1),
+        before_sleep=announce,
+        retry_error_callback=give_up,
+    )(read)
+
+
+def _is_transient(error: BaseException | None) -> bool:
+    if not isinstance(error, Exception) or isinstance(error, ReadError):  # the latter has had its retries
+        return False
+    return _may_pass(error) or _is_transient(error.__cause__ or error.__context__)
+
+
+def _may_pass(error: BaseException) -> bool:
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):  # botocore's
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    else:
+        status = getattr(response, "status_code", None)
+    if isinstance(status, int):
+        return status in (408, 429) or status >= 500
+    return any(kind.__name__ in _NETWORK_ERRORS for kind in type(error).__mro__)

@@ -5,7 +5,6 @@ import os
 import platform
 import sys
 from collections import Counter
-from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -13,6 +12,7 @@ import torch.distributed as dist
 
 from abreast.cluster.devices import count_devices
 from abreast.cluster.drivers import gpu_libraries, nvidia_smi
+from abreast.doctor.machine import installed
 from abreast.errors import UsageError
 from abreast.version import VERSION
 
@@ -20,15 +20,15 @@ from abreast.version import VERSION
 def describe(destination: str) -> None:
     """Write the fields of a `Machine` to a JSON file."""
     try:
-        (count, on_gpus), obstacle = count_devices(None, use_cpu=False), None
+        (count, on_gpus), gpu_problem = count_devices(None, use_cpu=False), None
     except UsageError as error:
-        count, on_gpus, obstacle = 0, False, str(error)
+        count, on_gpus, gpu_problem = 0, False, str(error)
     cards = [torch.cuda.get_device_properties(index) for index in range(count if on_gpus else 0)]
     facts = {
         "abreast": VERSION,
         "Python": f"{platform.python_version()} on {platform.platform()}, {os.cpu_count()} cores",
         "torch": str(torch.__version__),
-        **{package: _version(package) for package in ("transformers", "peft", "triton")},
+        **{package: installed(package) or "not installed" for package in ("transformers", "peft", "triton")},
         "Cards": "none in use, so the cases run on the CPU",
     }
     if cards:
@@ -39,15 +39,8 @@ def describe(destination: str) -> None:
         facts["Cards"] = ", ".join(f"{number} x {model}" for model, number in models.items())
         facts |= {"Driver": nvidia_smi("driver_version").partition("\n")[0] or "unknown", **gpu_libraries()}
     has_bf16 = all(card.major >= 8 for card in cards)
-    machine = {"facts": facts, "cards": len(cards), "has_bf16": has_bf16, "obstacle": obstacle}
+    machine = {"facts": facts, "cards": len(cards), "has_bf16": has_bf16, "gpu_problem": gpu_problem}
     Path(destination).write_text(json.dumps(machine))
-
-
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"
 
 
 def sum_on_first_card() -> None:

@@ -1,36 +1,92 @@
-"""Commits to one repository on the hub. It retries, since the hub's client retries only file transfers."""
+"""Commits to one repository on the hub, and replaces or deletes only what abreast uploaded.
 
+Each commit's description lists its files with their checksums, so a later edit on the hub shows. Commits are
+retried here, since the hub's client retries only file transfers.
+"""
+
+import hashlib
+import io
+import re
 import time
-from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
 
 import huggingface_hub as hub
+import tenacity
 from huggingface_hub import errors
 from huggingface_hub.utils import httpx, parse_ratelimit_headers  # httpx2 from version 2 of the client
 
 from abreast.checkpoints.manifest import MANIFEST
 from abreast.errors import UsageError
+from abreast.notices import logger
 from abreast.options import Settings
-from abreast.ownership.names import ENTRY_FILES, WEIGHTS, matching
-from abreast.reporting.hub.contents import Contents, checksums_of, description_of
-from abreast.reporting.hub.local_paths import public_content
+from abreast.ownership.names import CARD, ENTRY_FILES, WEIGHTS, matching
+from abreast.reporting.hub.model_files import public_content
 from abreast.reporting.sanitize import cause_of, public_text
 
+_HEADING = "Uploaded by abreast, with these checksums:"
+_DIGITS = 12
+_TITLES_OF_RELEASES = re.compile(r"End of training|Model save|Training in progress, step [0-9]+.*")
+"""Earlier versions listed no files. Only these titles show that a training has filled the repository."""
 RETRY_SECONDS = 600
 """How long an upload may wait for the hub, which is two of its rate-limit windows."""
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
-_BACKOFF_SECONDS = (1, 2, 4, 8, 16)
+_ATTEMPTS, _LONGEST_BACKOFF_SECONDS = 6, 16
 _TRANSIENT_STATUSES = (408, 409, 412, 429)  # 409 and 412 mean that another commit got in the way
 _CONNECTION_ERRORS = (httpx.TimeoutException, httpx.NetworkError, httpx.RemoteProtocolError, ConnectionError)
 _WEIGHTS = (*WEIGHTS, "pytorch_model*.bin", "adapter_model.bin")
 
-Result = TypeVar("Result")
+
+def _checksums_of(content: Path | bytes) -> list[str]:
+    """Return Git's checksum and the SHA-256. The hub has the first of a small file, else the second."""
+    size = len(content) if isinstance(content, bytes) else content.stat().st_size
+    digests = [hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False), hashlib.sha256()]
+    with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as stream:
+        while chunk := stream.read(2**20):
+            for digest in digests:
+                digest.update(chunk)
+    return [digest.hexdigest()[:_DIGITS] for digest in digests]
+
+
+def _description_of(checksums: Mapping[str, list[str]]) -> str:
+    return "\n".join([_HEADING, *(" ".join([*each, name]) for name, each in sorted(checksums.items()))])
+
+
+class Contents:
+    def __init__(self, api: hub.HfApi, repo_id: str, branch: str | None) -> None:
+        self.files = _files(api, repo_id, branch)
+        """The checksum of each file, by its name."""
+        self._on_main = _files(api, repo_id, None) if branch not in (None, "main") else {}
+        self._uploaded: dict[str, set[str]] = defaultdict(set)
+        self._has_unlisted_uploads = False
+        for commit in api.list_repo_commits(repo_id, revision=branch):
+            _, heading, listing = commit.message.partition(_HEADING)
+            self._has_unlisted_uploads |= not heading and bool(_TITLES_OF_RELEASES.fullmatch(commit.title))
+            for *checksums, name in re.findall(r"(?m)^(\w+) (\w+) (.+)$", listing):
+                self._uploaded[name].update(checksums)
+
+    def was_uploaded(self, name: str, checksums: Collection[str]) -> bool:
+        return not self._uploaded[name].isdisjoint(checksums)
+
+    def is_users(self, name: str) -> bool:
+        """Whether the file is there, and to replace it would lose what somebody else has written."""
+        if name not in self.files or self.was_uploaded(name, [self.files[name]]):
+            return False
+        is_spare = self._on_main.get(name) == self.files[name]  # a new branch starts as a copy
+        return name == CARD or not (is_spare or (self._has_unlisted_uploads and not self._uploaded[name]))
+
+
+def _files(api: hub.HfApi, repo_id: str, branch: str | None) -> dict[str, str]:
+    return {
+        entry.path: (entry.lfs.sha256 if entry.lfs else entry.blob_id)[:_DIGITS]
+        for entry in api.list_repo_tree(repo_id, recursive=True, revision=branch)
+        if isinstance(entry, hub.hf_api.RepoFile)
+    }
 
 
 class Repository:
-    def __init__(self, settings: Settings, retry_seconds: float, notify: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, retry_seconds: float) -> None:
         """Open the repository, and create it if need be, since only that proves the token may."""
         token = settings.token.get_secret_value() if settings.token else hub.get_token()
         if hub.is_offline_mode():
@@ -39,11 +95,11 @@ class Repository:
             raise UsageError(f"push_to_hub needs a hub token. {_LOG_IN}")
         self._api, self._branch = hub.HfApi(token=token), settings.hub_revision
         self.id = settings.hub_model_id or settings.output_dir.resolve().name
-        self._notify, self._kept = notify, set[str]()
-        self._retry = partial(_with_retries, max_seconds=retry_seconds, notify=notify)
+        self._kept = set[str]()
+        self._retry = _retrying(retry_seconds)
         try:
-            self.is_private = self._retry(lambda: self._open(settings.hub_private_repo is not False))
-            contents = self._retry(lambda: Contents(self._api, self.id, self._branch))
+            self.is_private = self._retry(self._open, settings.hub_private_repo is not False)
+            contents = self._retry(Contents, self._api, self.id, self._branch)
         except Exception as error:
             raise UsageError(
                 public_text(f"push_to_hub: {self._refusal(error, settings)}", settings)
@@ -92,9 +148,9 @@ class Repository:
         A file that somebody else has written there stays, unless the model needs its place, which is refused.
         """
         public = {name: public_content(name, file) for name, file in files.items()}
-        checksums = {name: checksums_of(content) for name, content in public.items()}
+        checksums = {name: _checksums_of(content) for name, content in public.items()}
         # A retry after a lost response adds no second commit, since the client skips unchanged files.
-        return self._retry(lambda: self._commit(title, public, checksums, replacing))
+        return self._retry(self._commit, title, public, checksums, replacing)
 
     def _commit(
         self,
@@ -118,12 +174,12 @@ class Repository:
             self.id,
             [*map(hub.CommitOperationDelete, deleted), *map(hub.CommitOperationAdd, added, added.values())],
             commit_message=title,
-            commit_description=description_of({name: checksums[name] for name in added}),
+            commit_description=_description_of({name: checksums[name] for name in added}),
             revision=self._branch,
             parent_commit=head,  # so that an edit in the meantime is seen by the retry
         )
         for name in sorted({*outdated, *stale} - {*deleted} - self._kept):
-            self._notify(f"{name} in {self.url} is kept, since abreast did not upload it as it is now.")
+            logger.warning(f"{name} in {self.url} is kept, since abreast did not upload it as it is now.")
             self._kept.add(name)
         return commit
 
@@ -132,20 +188,28 @@ def _defines_a_model(name: str) -> bool:
     return bool(matching([PurePosixPath(name).name], [*_WEIGHTS, *ENTRY_FILES, "tokenizer.json", MANIFEST]))
 
 
-def _with_retries(call: Callable[[], Result], max_seconds: float, notify: Callable[[str], None]) -> Result:
-    """Call `call` again after each transient error, and wait at most `max_seconds` in all."""
-    for backoff in _BACKOFF_SECONDS:
-        try:
-            return call()
-        except Exception as error:
-            requested = _retry_after(error)
-            if requested is None or (seconds := max(backoff, requested)) > max_seconds:
-                raise
-        if requested > _BACKOFF_SECONDS[-1]:
-            notify(f"The hub asks for a pause of {requested} s. The upload goes on after it.")
+def _retrying(max_seconds: float) -> tenacity.Retrying:
+    """Return a caller that tries again after each transient error, and waits at most `max_seconds` in all."""
+
+    def wait(state: tenacity.RetryCallState) -> float:
+        requested = _retry_after(state.outcome.exception() if state.outcome else None)
+        return max(2 ** (state.attempt_number - 1), requested or 0)
+
+    def is_exhausted(state: tenacity.RetryCallState) -> bool:
+        return state.attempt_number == _ATTEMPTS or state.idle_for + state.upcoming_sleep > max_seconds
+
+    def pause(seconds: float) -> None:
+        if seconds > _LONGEST_BACKOFF_SECONDS:
+            logger.warning(f"The hub asks for a pause of {seconds:g} s. The upload goes on after it.")
         time.sleep(seconds)
-        max_seconds -= seconds
-    return call()
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(lambda error: _retry_after(error) is not None),
+        wait=wait,
+        stop=is_exhausted,
+        sleep=pause,
+        reraise=True,
+    )
 
 
 def _http_status(error: BaseException) -> int:
@@ -153,7 +217,7 @@ def _http_status(error: BaseException) -> int:
     return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 0
 
 
-def _retry_after(error: BaseException) -> int | None:
+def _retry_after(error: BaseException | None) -> int | None:
     """Return the seconds that the hub asks us to wait, 0 if it names none, or None for a lasting error."""
     if isinstance(error, errors.HfHubHTTPError):
         if _http_status(error) < 500 and _http_status(error) not in _TRANSIENT_STATUSES:
@@ -165,4 +229,5 @@ def _retry_after(error: BaseException) -> int | None:
         return int(seconds) if seconds.isdecimal() else 0
     if isinstance(error, _CONNECTION_ERRORS):
         return 0
-    return _retry_after(error.__cause__) if error.__cause__ else None  # the client wraps a transfer's error
+    # The client wraps a transfer's error.
+    return _retry_after(error.__cause__) if isinstance(error, Exception) else None

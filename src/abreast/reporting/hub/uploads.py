@@ -15,11 +15,12 @@ from warnings import catch_warnings, filterwarnings
 
 from abreast.checkpoints.manifest import MANIFEST
 from abreast.errors import JobError, UsageError
+from abreast.notices import logger
 from abreast.options import Settings
 from abreast.ownership.ledger import Ledger
 from abreast.reporting.hub.model_card import model_card
 from abreast.reporting.hub.model_files import model_files, superseded_by
-from abreast.reporting.sanitize import cause_of, muted
+from abreast.reporting.sanitize import cause_of, quiet_logger
 
 if TYPE_CHECKING:
     from abreast.reporting.hub.repository import Repository
@@ -32,9 +33,9 @@ class UploadError(JobError):
     """The run has finished and its model is whole, but it did not reach the hub."""
 
 
-def check_hub(settings: Settings) -> list[str]:
+def check_hub(settings: Settings) -> None:
     if not settings.push_to_hub:
-        return []
+        return
     if _wants_checkpoints(settings) and (settings.checkpoint_uri or "").startswith("s3://"):
         raise UsageError(
             f"hub_strategy {settings.hub_strategy} uploads checkpoints from a disk, but checkpoint_uri keeps "
@@ -46,7 +47,7 @@ def check_hub(settings: Settings) -> list[str]:
 
     def ask() -> None:
         try:
-            answer.set_result(Repository(settings, _CHECK_RETRY_SECONDS, lambda line: None))
+            answer.set_result(Repository(settings, _CHECK_RETRY_SECONDS))
         except Exception as error:
             answer.set_exception(error)
 
@@ -57,7 +58,7 @@ def check_hub(settings: Settings) -> list[str]:
         except TimeoutError:
             raise UsageError(f"push_to_hub: the hub gave no answer in {SECONDS_TO_ANSWER} s.") from None
     visibility = "private" if repository.is_private else "public"
-    return [f"The model goes to {repository.url}, which is {visibility}."]
+    logger.warning(f"The model goes to {repository.url}, which is {visibility}.")
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,10 @@ class _Save:
 
 
 class HubUploads:
-    """Only `finish` waits for the hub. Without `push_to_hub`, nothing here does anything."""
+    """Only `wait` and `finish` wait for the hub. Without `push_to_hub`, nothing here does anything."""
 
-    def __init__(self, settings: Settings, output_dir: Path, notify: Callable[[str], None]) -> None:
-        self._settings, self._output_dir, self._notify = settings, output_dir, notify
+    def __init__(self, settings: Settings, output_dir: Path) -> None:
+        self._settings, self._output_dir = settings, output_dir
         self.wants_models = settings.push_to_hub and settings.hub_strategy != "end"
         self.stage = output_dir / ".abreast-uploads"
         """The folder for saves that wait to be uploaded. It is cleared on entry and on exit."""
@@ -99,31 +100,39 @@ class HubUploads:
         shutil.rmtree(self.stage, ignore_errors=True)
         self._cleanup.close()
 
-    def model_saved(self, step: int, folder: Path) -> None:
-        """Queue a model for upload. `folder` is deleted once it is uploaded or a newer one replaces it."""
+    def model_saved(self, step: int, folder: Path, *, is_kept: bool = False) -> None:
+        """Queue a model in the place of any that waits. Unless `is_kept`, its folder is then deleted."""
         self._drop(lambda save: save.kind == "model")
-        self._add(_Save("model", step, folder, is_ours=True))
+        self._add(
+            self._linked("model", step, folder) if is_kept else _Save("model", step, folder, is_ours=True)
+        )
 
     def checkpoint_saved(self, step: int, folder: Path) -> None:
         if not _wants_checkpoints(self._settings):
             return
         if self._settings.hub_strategy == "checkpoint":
             self._drop(lambda save: save.kind == "checkpoint")
-        save = _Save("checkpoint", step, folder, is_ours=False)
-        # Hard links keep the files past save_total_limit. Without them, we upload the folder itself.
+        self._add(self._linked("checkpoint", step, folder))
+
+    def _linked(self, kind: Literal["model", "checkpoint"], step: int, folder: Path) -> _Save:
+        """Hard links keep the files past save_total_limit. Without them, we upload the folder itself."""
         with suppress(OSError):
-            links = shutil.copytree(folder, self.stage / f"checkpoint-{step}", copy_function=os.link)
-            save = _Save("checkpoint", step, links, is_ours=True)
-        self._add(save)
+            links = shutil.copytree(folder, self.stage / f"{kind}-{step}", copy_function=os.link)
+            return _Save(kind, step, links, is_ours=True)
+        return _Save(kind, step, folder, is_ours=False)
+
+    def wait(self) -> None:
+        """Wait until every queued save is uploaded or has failed."""
+        if uploader := self._uploader:
+            uploader.join()
 
     def finish(self, summary: Mapping[str, Any], facts: Mapping[str, Any]) -> str | None:
         """Upload the model, and return its URL. `facts` holds the `task` and the `examples` by split."""
         if not self._settings.push_to_hub:
             return None
-        self._notify("Uploading the model to the hub.")
+        logger.warning("Uploading the model to the hub.")
         self._drop(lambda save: save.kind == "model")
-        if uploader := self._uploader:
-            uploader.join()
+        self.wait()
         try:
             self._upload_final_model(summary, facts)
         except Exception as error:
@@ -138,13 +147,13 @@ class HubUploads:
     def _repository(self) -> "Repository":
         from abreast.reporting.hub.repository import RETRY_SECONDS, Repository
 
-        return Repository(self._settings, RETRY_SECONDS, self._notify)
+        return Repository(self._settings, RETRY_SECONDS)
 
     def _upload_final_model(self, summary: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         repository, card = self._repository, self._output_dir / "README.md"
         text = model_card(repository.id, self._output_dir, self._settings, summary, facts)
         if not Ledger(self._output_dir).write(card.name, text):
-            self._notify(f"{card} is yours, so it is neither replaced nor uploaded.")
+            logger.warning(f"{card} is yours, so it is neither replaced nor uploaded.")
             Ledger(self.stage).write(card.name, text)
             card = self.stage / card.name
         files = model_files(self._output_dir, self._settings)
@@ -178,7 +187,7 @@ class HubUploads:
                 self._is_failing = False
             except Exception as error:
                 if not (self._is_failing or self._is_closed):
-                    self._notify(
+                    logger.warning(
                         f"The {save.kind} of step {save.step:,} did not reach the hub "
                         f"({cause_of(error, self._settings)}). Training goes on, and later saves try again."
                     )
@@ -207,7 +216,7 @@ def _wants_checkpoints(settings: Settings) -> bool:
 def _quiet_client() -> Iterator[None]:
     from huggingface_hub.utils import disable_progress_bars
 
-    with muted("huggingface_hub"), catch_warnings():
+    with quiet_logger("huggingface_hub"), catch_warnings():
         filterwarnings("ignore", module="huggingface_hub")
         with disable_progress_bars():
             yield

@@ -1,34 +1,37 @@
-"""The tokenizer, together with the limits that the model puts on token ids and lengths."""
+"""The tokenizer, together with the limits that the model puts on token ids and lengths.
+
+A tokenizer needs some 200 bytes for each character, so a very long text is shortened first or tokenised in
+pieces. Both methods rely on a token depending only on the text near it, and check that wherever they cut.
+"""
 
 import functools
 import hashlib
 import json
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from abreast.errors import UsageError
+from abreast.models.vocabulary import ModelVocabulary, Positions, positions_of
+from abreast.notices import logger
 from abreast.options import Settings
-from abreast.tasks.text.positions import Positions, positions_of
 
 _USUAL_BLOCK_LENGTH, _USUAL_TARGET_LENGTH = 1024, 128
+PIECE_CHARACTERS = 100_000
+_OVERLAP_CHARACTERS = 2048
+_LEAST_OVERLAP_TOKENS = 16
+_STARTS_TRIED = 128
 
 
-class Vocabulary:
+class Vocabulary(ModelVocabulary):
     def __init__(self, settings: Settings, config: Any, tokenizer: Any | None) -> None:
-        self.optional_tokenizer = tokenizer
-        self.notices: list[str] = []
-        self._config = config = config.get_text_config() if not config.is_encoder_decoder else config
         # A model with random weights has no special tokens of its own, so it takes the tokenizer's.
         if settings.model is None and tokenizer is not None:
             for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
-                if getattr(tokenizer, name) is not None:
-                    setattr(config, name, getattr(tokenizer, name))
-        self.size: int = max(getattr(config, "vocab_size", 0), len(tokenizer) if tokenizer is not None else 0)
+                if (value := getattr(tokenizer, name)) is not None:
+                    setattr(config if config.is_encoder_decoder else config.get_text_config(), name, value)
+        super().__init__(config, tokenizer)
         stated = getattr(tokenizer, "model_max_length", 0)
-        inputs, targets = positions_of(config, "encoder", stated), positions_of(config, "decoder", stated)
-        self.positions: int | None = inputs.tokens if inputs.is_hard_limit else None
-        """The longest input that the model can take, if it has such a limit."""
+        inputs, targets = (positions_of(self._config, side, stated) for side in ("encoder", "decoder"))
         self.max_length = self._limited(settings, "max_length", inputs)
         self.max_target_length = self._limited(settings, "max_target_length", targets)
         usual = settings.max_length or min(stated or _USUAL_BLOCK_LENGTH, _USUAL_BLOCK_LENGTH)
@@ -44,9 +47,7 @@ class Vocabulary:
         if not positions.is_hard_limit or length <= positions.tokens:
             return length
         if option in settings.model_fields_set:
-            self.notices.append(
-                f"{option} is {positions.tokens}, not {length}: the model has no more positions."
-            )
+            logger.warning(f"{option} is {positions.tokens}, not {length}: the model has no more positions.")
         return positions.tokens
 
     @property
@@ -56,20 +57,6 @@ class Vocabulary:
                 "This needs a tokenizer, and the model comes without one. Give --tokenizer_name."
             )
         return self.optional_tokenizer
-
-    def special_id(self, *names: str) -> int | None:
-        """Return the id of the first of these special tokens that the config or the tokenizer has."""
-        for name in names:
-            for holder in (self._config, self.optional_tokenizer):
-                value = getattr(holder, f"{name}_token_id", None)
-                value = value[0] if isinstance(value, list) and value else value
-                if isinstance(value, int) and 0 <= value < self.size:
-                    return value
-        return None
-
-    @functools.cached_property
-    def pad_id(self) -> int:
-        return self.special_id("pad", "eos") or 0
 
     @functools.cached_property
     def end_ids(self) -> list[int]:
@@ -83,13 +70,6 @@ class Vocabulary:
         bare, framed = self.ids(["a"])[0], self.tokenizer("a")["input_ids"]
         starts = [i for i in range(len(framed)) if framed[i : i + len(bare)] == bare]
         return (framed[: starts[0]], framed[starts[0] + len(bare) :]) if starts else ([], [])
-
-    def non_special_ids(self, count: int, offset: int) -> np.ndarray:
-        """Return `count` ids of ordinary tokens, from which to build a synthetic example."""
-        special = {self.special_id(name) for name in ("pad", "bos", "eos", "mask")}
-        first = self.size // 3
-        ids = [i for i in range(first, min(first + 64, self.size)) if i not in special]
-        return np.resize(np.roll(ids, offset), count)
 
     def ids(self, texts: list[str]) -> list[list[int]]:
         """Tokenise the texts, without special tokens or truncation."""
@@ -110,3 +90,69 @@ class Vocabulary:
                 backend.no_padding()
             facts.append(backend.to_str() if backend else sorted(tokenizer.get_vocab().items()))
         return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
+
+
+def shortened(vocabulary: Vocabulary, text: str, tokens: int, *, keep_end: bool = False) -> str:
+    """Cut a long text to one that starts with the same `tokens` ids, and still has more than those.
+
+    With `keep_end`, or if the tokenizer truncates on the left, it also ends with the same `tokens` ids.
+    """
+    width = _first_width(tokens)
+    if len(text) <= 4 * width:
+        return text
+    keep_end = keep_end or vocabulary.tokenizer.truncation_side == "left"
+    earlier = None
+    while len(text) > 2 * width:
+        parts = [text[:width], text[-width:]] if keep_end else [text[:width]]
+        ids = vocabulary.ids(parts)
+        kept = (ids[0][:tokens], ids[-1][-tokens:] if keep_end else None)
+        if kept == earlier:
+            return "".join(parts)
+        earlier = kept if min(map(len, ids)) > tokens else None
+        width *= 2
+    return text
+
+
+def shortened_together(vocabulary: Vocabulary, texts: Sequence[str], tokens: int) -> Sequence[str]:
+    """Shorten a text or a pair. The longer of a pair stays so, since truncation gives it the odd token."""
+    cut = [shortened(vocabulary, text, tokens) for text in texts]
+    if len(texts) == 1 or cut == list(texts):
+        return cut
+    longer = _index_of_longer(vocabulary, texts)
+    other_tokens = len(vocabulary.ids([cut[1 - longer]])[0])
+    cut[longer] = shortened(vocabulary, texts[longer], max(tokens, other_tokens))
+    return cut
+
+
+def ids_in_pieces(vocabulary: Vocabulary, text: str) -> Iterator[list[int]]:
+    """Yield the ids of the whole text, without special tokens, a piece at a time.
+
+    Pieces overlap, and are joined in the middle of a stretch for which both have the same ids.
+    """
+    start, yielded, width = 0, 0, PIECE_CHARACTERS
+    while (end := start + width) < len(text):
+        (ids,) = vocabulary.ids([text[start:end]])
+        for next_start in range(end - _OVERLAP_CHARACTERS, end - _OVERLAP_CHARACTERS + _STARTS_TRIED):
+            (overlap,) = vocabulary.ids([text[next_start:end]])
+            shared, held_back = len(overlap) * 3 // 4, len(overlap) // 2
+            if len(overlap) >= _LEAST_OVERLAP_TOKENS and overlap[-shared:] == ids[-shared:]:
+                yield ids[yielded:-held_back]
+                start, yielded, width = next_start, len(overlap) - held_back, PIECE_CHARACTERS
+                break
+        else:
+            width *= 2
+    yield vocabulary.ids([text[start:]])[0][yielded:]
+
+
+def _first_width(tokens: int) -> int:
+    return max(8 * tokens, 4096)
+
+
+def _index_of_longer(vocabulary: Vocabulary, pair: Sequence[str]) -> int:
+    """Return which text has more tokens, or 1 for a tie. The longer one is not counted to its end."""
+    pieces, counts = [ids_in_pieces(vocabulary, text) for text in pair], [0, 0]
+    while True:
+        behind = 0 if counts[0] <= counts[1] else 1
+        if (piece := next(pieces[behind], None)) is None:
+            return 1 - behind
+        counts[behind] += len(piece)

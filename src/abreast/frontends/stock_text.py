@@ -1,0 +1,81 @@
+"""Recognises a stock text model with a stock collator, so that a built-in objective can train it."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import transformers
+from transformers.models.auto import modeling_auto
+
+from abreast.errors import UsageError
+from abreast.fast_paths.base import FastPathOptions
+from abreast.fast_paths.batch_layout import IGNORED
+from abreast.frontends.reading import BatchReader, Key
+from abreast.models.lora import base_model_of, is_stock
+from abreast.options import Settings
+from abreast.tasks.causal_lm import CausalLMObjective
+from abreast.tasks.classification import ClassificationObjective
+from abreast.tasks.examples import Example
+from abreast.tasks.masked_lm import MaskedLMObjective
+from abreast.tasks.seq2seq import Seq2SeqObjective
+from abreast.tasks.text_task import TextObjective
+
+_STOCK_COLLATORS = (
+    transformers.DataCollatorWithPadding,
+    transformers.DataCollatorForSeq2Seq,
+    transformers.DataCollatorForLanguageModeling,
+    transformers.DefaultDataCollator,
+)
+_OBJECTIVES: list[tuple[Mapping[str, str], type[TextObjective]]] = [
+    (modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, Seq2SeqObjective),
+    (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, CausalLMObjective),
+    (modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, MaskedLMObjective),
+    (modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES, ClassificationObjective),
+]
+_FIELDS = {"input_ids", "attention_mask", "token_type_ids", "labels", "decoder_input_ids"}
+
+
+class PaddingHasLabels(UsageError):
+    pass
+
+
+def stock_objective(
+    model: Any, reader: BatchReader, keys: list[Key], settings: Settings
+) -> TextObjective | None:
+    """Return the built-in objective that these amount to, if any."""
+    collator = reader.collator
+    is_known = type(collator) in _STOCK_COLLATORS or collator is transformers.default_data_collator
+    if not (is_known and is_stock(model)):
+        return None
+    batch, name = reader[keys], type(base_model_of(model)).__name__
+    kind = next((objective for names, objective in _OBJECTIVES if name in names.values()), None)
+    if kind is None or not {"input_ids", "labels"} <= batch.keys() <= _FIELDS:
+        return None
+    if kind is ClassificationObjective and batch["labels"].ndim != 1:
+        return None
+    objective = kind(copy.deepcopy(base_model_of(model).config), None, FastPathOptions.of(settings))
+    # The longest example is not always known.
+    objective.longest_stored = getattr(objective.config.get_text_config(), "max_position_embeddings", 0)
+    return objective
+
+
+def unpadded_example(reader: BatchReader, is_seq2seq: bool, unit: Sequence[Key]) -> Example:
+    """Have the user's collator make a batch of one example, and take its padding off."""
+    batch = reader[unit]
+    fields = {
+        name: batch[name][0].numpy() for name in ("input_ids", "token_type_ids", "labels") if name in batch
+    }
+    is_real = batch["attention_mask"][0].numpy() != 0 if "attention_mask" in batch else slice(None)
+    labels = np.atleast_1d(fields.pop("labels"))
+    if is_seq2seq:
+        labels = labels[: np.flatnonzero(np.append(True, labels != IGNORED))[-1]]
+    elif batch["labels"].ndim == 1:
+        labels = labels[labels != IGNORED]
+    elif np.count_nonzero(labels[is_real] != IGNORED) < np.count_nonzero(labels != IGNORED):
+        raise PaddingHasLabels(
+            f"Example {unit[0].number} has labels on its padding, which would be trained. Set them to -100."
+        )
+    else:
+        labels = labels[is_real]
+    return Example({**{name: values[is_real] for name, values in fields.items()}, "labels": labels})

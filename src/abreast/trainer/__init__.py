@@ -1,1 +1,0 @@
-"""The interface of transformers' Trainer, on abreast's Engine."""
