@@ -48,7 +48,7 @@ test-oldest test-newest: test-%: $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(ENVS)/$*
 	$(UV) pip install --quiet --python $(ENVS)/$* --upgrade --resolution $(RESOLUTION) \
 		--requirements pyproject.toml $(addprefix --extra ,$(EXTRAS))
-	$(UV) pip install --quiet --python $(ENVS)/$* --editable . accelerate hypothesis pytest
+	$(UV) pip install --quiet --python $(ENVS)/$* --editable . hypothesis pytest
 	$(UV) pip freeze --python $(ENVS)/$* | grep -E '^(torch|transformers|huggingface.hub)=='
 	PYTHONDONTWRITEBYTECODE= $(ENVS)/$*/bin/python -m pytest -q $(CORE_TESTS)
 

@@ -15,7 +15,7 @@ from abreast.fast_paths.choose import verified_fast_paths
 from abreast.parallel.layout import Layout
 
 GPU = torch.device("cuda", 0)
-ALONE = SimpleNamespace(rank=0, device=GPU, gather=lambda value: [value])
+ALONE = SimpleNamespace(rank=0, device=GPU, all_gather_object=lambda value: [value])
 
 
 class FusedCalls(TorchDispatchMode):

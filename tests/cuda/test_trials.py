@@ -21,7 +21,7 @@ from abreast.planner.workload import setup_for
 from abreast.tasks.examples import Examples
 
 GPU = torch.device("cuda", 0)
-ALONE = SimpleNamespace(rank=0, device=GPU, gather=lambda value: [value])
+ALONE = SimpleNamespace(rank=0, device=GPU, all_gather_object=lambda value: [value])
 
 
 def long_tailed(task):

@@ -122,7 +122,7 @@ def test_a_fault_is_found_inside_one_long_line():
     assert error in diagnosis.evidence
 
 
-@pytest.mark.parametrize("content", [b"", b"\n \n", gzip.compress(b"step 1")[:12]])
+@pytest.mark.parametrize("content", [b"", b"\n \n", gzip.compress(b"step 1", mtime=0)[:12]])
 def test_a_log_without_content_is_not_called_healthy(content):
     assert verdict_on(content) == ("unknown", None)
 

@@ -24,7 +24,7 @@ from abreast.planner.workload import setup_for
 from abreast.tasks.examples import Example
 
 CPU = torch.device("cpu")
-ALONE = types.SimpleNamespace(rank=0, device=CPU, gather=lambda value: [value])
+ALONE = types.SimpleNamespace(rank=0, device=CPU, all_gather_object=lambda value: [value])
 
 
 def masks(rate, seed=42, steps=2, layers=3, examples=3, tokens=128, width=257):

@@ -34,7 +34,7 @@ from abreast.tasks.examples import Example
 pytestmark = pytest.mark.slow
 
 CPU = torch.device("cpu")
-ALONE = types.SimpleNamespace(rank=0, device=CPU, gather=lambda value: [value])
+ALONE = types.SimpleNamespace(rank=0, device=CPU, all_gather_object=lambda value: [value])
 
 
 @pytest.fixture(autouse=True)
@@ -353,7 +353,7 @@ def test_a_model_held_in_16_or_4_bits_is_tried_in_fp32_and_left_as_it_was(job, o
 
 def test_a_path_that_fails_on_one_rank_is_used_on_none():
     others = types.SimpleNamespace(
-        rank=0, device=CPU, gather=lambda value: [value, "its trial raised OSError"]
+        rank=0, device=CPU, all_gather_object=lambda value: [value, "its trial raised OSError"]
     )
     setup = Setup(nn.Linear(2, 2), DeviceKind.local(False), "fp32", Layout("ddp", 640))
     assert (

@@ -33,7 +33,7 @@ from abreast.tasks.examples import Example, Examples
 pytestmark = pytest.mark.slow
 
 CPU, A100 = torch.device("cpu"), DeviceKind("A100", True, True)
-ALONE = mock.Mock(rank=0, device=CPU, gather=lambda value: [value])
+ALONE = mock.Mock(rank=0, device=CPU, all_gather_object=lambda value: [value])
 
 
 def setup_of(job, model, kind=None, steps=1000, precision="fp32"):

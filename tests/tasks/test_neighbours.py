@@ -21,7 +21,7 @@ from abreast.tasks.examples import Example, Examples
 pytestmark = pytest.mark.slow
 
 CPU = torch.device("cpu")
-ALONE = SimpleNamespace(rank=0, device=CPU, gather=lambda value: [value])
+ALONE = SimpleNamespace(rank=0, device=CPU, all_gather_object=lambda value: [value])
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 12}
 LONG_ROPE |= {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
 DYNAMIC = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}

@@ -24,7 +24,7 @@ from abreast.tasks.classification import ClassificationObjective
 from abreast.tasks.masked_lm import MaskedLMObjective
 from abreast.tasks.seq2seq import Seq2SeqObjective
 
-ALONE = types.SimpleNamespace(rank=0, device=torch.device("cpu"), gather=lambda value: [value])
+ALONE = types.SimpleNamespace(rank=0, device=torch.device("cpu"), all_gather_object=lambda value: [value])
 TARGETS, WIDTH, CLASSES = 11, 8, 16
 SETS = {"num_labels": 3, "problem_type": "multi_label_classification"}
 
