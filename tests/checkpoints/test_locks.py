@@ -77,8 +77,8 @@ def inputs(tmp_path_factory):
 @pytest.mark.parametrize(
     ("command", "slow_work"),
     [
-        ("train --model {model} --train_file {data} --use_cpu", "first_attempt.prepare_job"),
-        ("predict --model {model} --test_file {data} --use_cpu", "request.find_source"),
+        ("train --model {model} --train_file {data} --use_cpu", "resume.prepare_job"),
+        ("predict --model {model} --test_file {data} --use_cpu", "inference.find_source"),
         ("export {model}", "export.find_source"),
     ],
 )
@@ -115,6 +115,6 @@ def test_every_kind_of_run_keeps_out_of_a_locked_place(inputs, tmp_path, capsys)
         for run in runs:
             with pytest.raises(abreast.UsageError, match=f"taken {IN_USE}"):
                 run()
-        assert not free.exists()
+        assert not os.listdir(free)  # which transformers' constructor has made
         assert main(["run", "--output_dir", str(taken), str(inputs["root"] / "script.py")]) == 2
         assert "is in use" in capsys.readouterr().err

@@ -54,6 +54,7 @@ def test_timed_checkpoints_outlast_the_higher_steps_of_another_run(run, tmp_path
 def test_damaged_checkpoints_are_passed_over_and_those_of_others_refused(run, tmp_path, caplog):
     run([1, 2, 3])
     store = CheckpointStore(tmp_path)
+    caplog.clear()  # of what torch logs as it saves
     (store.folder(3) / "manifest.json").write_text("{")
     next(store.folder(2).glob("shard-*")).write_bytes(b"")
     assert newest_checkpoint(store, TRAINER).step == 1

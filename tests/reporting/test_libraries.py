@@ -144,6 +144,7 @@ def wandb():
     import wandb
 
     yield wandb
+    wandb.finish()
     wandb.teardown()
 
 

@@ -20,13 +20,18 @@ from types import ModuleType
 import forking
 
 PRELOADED = [
+    "abreast.cli",
+    "abreast.frontends.trainer",
+    "abreast.parallel.fsdp",
+    "abreast.parallel.zero1",
     "abreast.training.worker",
     "abreast.run.train",
     "datasets",
     "peft",
     "torch._inductor.compile_fx",
     "torch.distributed.checkpoint",
-    "transformers.trainer",
+    "transformers.models.bert.modeling_bert",
+    "transformers.models.llama.modeling_llama",
 ]
 
 

@@ -240,6 +240,8 @@ def test_what_would_change_the_result_in_silence_is_refused(tmp_path):
         trainer_in(tmp_path, ignore_data_skip=True)
     with pytest.raises(UsageError, match="optim lomo takes over the step"):
         trainer_in(tmp_path, optim="lomo")
+    with pytest.raises(UsageError, match="training data is empty"):
+        trainer_in(tmp_path, lambda: scripts.classification() | {"train_dataset": []}).train()
     with pytest.raises(UsageError, match="disagree"):
         abreast.TrainingArguments(evaluation_strategy="epoch", eval_strategy="steps")
 

@@ -115,7 +115,9 @@ def note_first_step() -> None:
 
 
 def reset_progress(mailbox: Mailbox) -> None:
-    mailbox.progress.write_bytes(_LAYOUT.pack(*Heartbeat()))
+    mailbox.progress.touch()
+    with mailbox.progress.open("r+b") as file:  # it must never be shorter, since a worker may be mapping it
+        file.write(_LAYOUT.pack(*Heartbeat()))
 
 
 def read_progress(mailbox: Mailbox) -> Heartbeat:

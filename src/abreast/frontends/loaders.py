@@ -97,6 +97,8 @@ class GlobalLoader:
         readers = ranks.size if len(set(ranks.all_gather_object(str(Checksum().add(first))))) > 1 else 1
         lengths = ranks.all_gather_object(len(self._source) if has_length(self._source) else None)[:readers]
         self.length = None if None in lengths else sum(filter(None, lengths))
+        if readers > 1 and self.is_stream and self.examples is not None:
+            self.examples = sum(ranks.all_gather_object(len(self._source.dataset)))
         own = itertools.chain(first, own) if ranks.rank < readers else iter(())
         while any(by_rank := ranks.all_gather_object(on_host(list(itertools.islice(own, at_once))))):
             yield from (each for row in itertools.zip_longest(*by_rank) for each in row if each is not None)

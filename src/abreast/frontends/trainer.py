@@ -73,14 +73,16 @@ class Trainer(TrainerOutputs, TransformersTrainer):
         processing_class = tokenizer if processing_class is None else processing_class
         data = data_collator, train_dataset, eval_dataset, processing_class
         functions = model_init, compute_loss_func, compute_metrics, callbacks
+        options = {"preprocess_logits_for_metrics": preprocess_logits_for_metrics}
         self.engine: Engine | None = None
         self._lock_owner, self._trial = new_owner(), None
         self._run: training.TrainerRun | None = None
         self._given: GivenOptimizers | None = None
         args.run_name = args.run_name and redact(args.run_name)  # transformers' callbacks send it to trackers
         with self._hiding(args):
-            optimizing = optimizers, optimizer_cls_and_kwargs
-            super().__init__(model, args, *data, *functions, *optimizing, preprocess_logits_for_metrics)
+            super().__init__(model, args, *data, *functions, optimizers, **options)
+        self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs  # transformers' Seq2SeqTrainer takes none
+        self._validate_args()
         self._set_use_cache()
         place_model(self.model, args, settings)
 

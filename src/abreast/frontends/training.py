@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers.trainer_callback import TrainerControl, TrainerState
-from transformers.trainer_utils import TrainOutput
+from transformers.trainer_utils import TrainOutput, has_length
 
 from abreast.checkpoints.finding import Checkpoint
 from abreast.cluster.ranks import join_ranks
@@ -38,6 +38,7 @@ from abreast.training.hook import Stopped
 from abreast.training.loop import run_loop
 from abreast.training.meter import Meter
 
+_NO_DATA = "There is no step to take: the training data is empty."
 _UNTRAINED = (
     "The model was sharded under fsdp when the run failed, so it is back at the weights that it began with. "
     "The trained ones are in the last checkpoint-N."
@@ -125,6 +126,8 @@ class TrainerRun:
 
     def _loader(self) -> GlobalLoader:
         trainer, args = self._trainer, self._args
+        if has_length(trainer.train_dataset) and not len(trainer.train_dataset):
+            raise UsageError(_NO_DATA)
         trainer._train_batch_size = args.train_batch_size
         # A step is drawn at random and then split by length. Its size decides what is dropped.
         order = "sequential" if getattr(args, "train_sampling_strategy", None) == "sequential" else "random"
@@ -152,7 +155,7 @@ class TrainerRun:
         ):
             raise UsageError("The ranks were given training data of different lengths. Give each all of it.")
         if not loader.peek(epoch, 1):
-            raise UsageError("There is no step to take: the training data is empty.")
+            raise UsageError(_NO_DATA)
         batching = choose_batching(trainer, loader, epoch, per_device, self._settings, ranks)
         items = max(1, batch_size // per_device) if is_fixed else batch_size
         shape = StepShape(loader, is_fixed, items, accumulation, args.dataloader_drop_last and not is_fixed)

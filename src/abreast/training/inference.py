@@ -1,6 +1,5 @@
 """What each worker of `evaluate` and `predict` does: load the trained model, and measure each split."""
 
-import gc
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,8 +61,7 @@ def _infer(job: InferenceJob, ranks: Ranks, scratch: Path) -> Inferred:
     examples = {split: Examples(store, job.task.settings.seed) for split, store in job.stores.items()}
     if job.initial_model:
         examples = _annotated(job, job.initial_model, examples, ranks, scratch)
-        gc.collect()  # an engine's hooks hold its model in a cycle
-        release_memory(ranks.device)
+        release_memory(ranks.device)  # an engine's hooks hold its model in a cycle
     task, engine = _build_engine(job, job.model, ranks)
     warn_all(engine.runner.execution.fast_paths.notices)
     figures: dict[str, float] = {}
