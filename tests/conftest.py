@@ -40,6 +40,7 @@ def pytest_runtest_protocol(item, nextitem):
         result = yield
     if nextitem and nextitem.path != item.path:
         forking.renew()
+        forking.freeze_survivors()
     return result
 
 

@@ -71,8 +71,13 @@ def test_a_compiled_model_gets_repeated_heads_too_and_compiles_once():
 
 
 def test_the_trainers_predictions_take_a_fused_kernel(tmp_path):
-    arguments = abreast.TrainingArguments(tmp_path, devices=1, report_to=[])
-    trainer = abreast.Trainer(model := llama(), arguments)
-    with FusedCalls() as fused:
-        trainer.predict([{"input_ids": list(range(7, 19))}] * 2)
+    fused = FusedCalls()
+
+    class Counting(abreast.Trainer):
+        def prediction_step(self, *args, **kwargs):
+            with fused:  # and not around `predict`, whose trial calls the kernel too
+                return super().prediction_step(*args, **kwargs)
+
+    trainer = Counting(model := llama(), abreast.TrainingArguments(tmp_path, devices=1, report_to=[]))
+    trainer.predict([{"input_ids": list(range(7, 19))}] * 2)
     assert fused.count == model.config.num_hidden_layers

@@ -6,6 +6,7 @@ fork could not imitate gets a real start, such as another value of a variable th
 
 import contextlib
 import ctypes
+import gc
 import inspect
 import os
 import pickle
@@ -130,6 +131,12 @@ def renew():
             with server.process:
                 server.control.close()
     _basis.update(environment=dict(os.environ), inherited=inherited_state())
+
+
+def freeze_survivors():
+    """Spare later collections the objects that earlier cases have left. Every run collects twice."""
+    gc.collect()
+    gc.freeze()
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ from abreast.run.resume import named_checkpoint
 from abreast.training.job import Attempt
 from abreast.training.run_folder import RunFolder
 from abreast.training.worker import train_on_this_rank
+from support.forking import freeze_survivors
 
 
 def has_gpus(count):
@@ -89,6 +90,7 @@ def _train_all(attempts):
     treat_tiny_models_as_large()
     for name, attempt in attempts.items():
         print("case", name, flush=True)
+        freeze_survivors()
         outcome = outcomes[name] = Outcome(attempt.job.settings.output_dir, [])
         if checkpoint := attempt.job.settings.resume_from_checkpoint:  # an earlier case has written it
             with connect_nodes(1, 0, None, 0, 0) as alone:
