@@ -75,7 +75,10 @@ class Server:
             is_read = name in self.read or name.startswith(READ_BY_C)
             if is_read and environment.get(name) != self.environment.get(name):
                 return name
-        for folder in filter(os.path.isdir, set(path) - set(self.standard_path)):
+        standard = set(filter(os.path.isdir, self.standard_path))
+        if standard <= set(path):  # what follows them shadows nothing, such as setuptools' `_vendor`
+            path = path[: max(map(path.index, standard))]
+        for folder in filter(os.path.isdir, set(path) - standard):
             for entry in os.listdir(folder):
                 name = entry.removesuffix(".py")
                 file = os.path.join(folder, entry if name != entry else f"{name}/__init__.py")
