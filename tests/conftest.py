@@ -39,6 +39,7 @@ def pytest_runtest_protocol(item, nextitem):
     with forking.real_starts() if is_real else contextlib.nullcontext():
         result = yield
     if nextitem and nextitem.path != item.path:
+        os.environ.pop("ABREAST_DDP_TIMEOUT", None)  # an Engine has set it for the rest of its process
         forking.renew()
         forking.freeze_survivors()
     return result
