@@ -8,7 +8,7 @@ import transformers
 from support import tiny
 from torch.nn.functional import cross_entropy
 
-from abreast.frontends.reading import BatchReader, Key
+from abreast.frontends.reading import BatchReader, ExampleKey
 from abreast.frontends.splittable import LossProbe, count_next_tokens, find_counter
 
 RARE = 40
@@ -27,7 +27,9 @@ def outcome(model, of_tokens):
         return of_tokens(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten(), count)
 
     reader = BatchReader(ROWS, transformers.DataCollatorForSeq2Seq(tiny.tokenizer()), 0)
-    return find_counter(LossProbe.of(model, torch.device("cpu")), loss, reader, [Key(0, i) for i in range(4)])
+    return find_counter(
+        LossProbe.of(model, torch.device("cpu")), loss, reader, [ExampleKey(0, i) for i in range(4)]
+    )
 
 
 def each(logits, labels):

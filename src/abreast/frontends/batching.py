@@ -14,7 +14,7 @@ import torch
 from abreast.cluster.ranks import Ranks
 from abreast.frontends.loaders import GlobalLoader
 from abreast.frontends.overrides import overrides
-from abreast.frontends.reading import BatchReader, Key
+from abreast.frontends.reading import BatchReader, ExampleKey
 from abreast.frontends.splittable import Counter, LossProbe, find_counter
 from abreast.frontends.stock_text import PaddingHasLabels, stock_objective, unpadded_example
 from abreast.frontends.user_loss import Unit, UserLoss, counter_of_whole_batches, mean_loss
@@ -52,7 +52,7 @@ class Batching:
         if not self.counts_tokens or unit[0].example is not None:
             return self.objective.size(self.example(unit))
         if (size := self._sizes.get(number := unit[0].number)) is None:
-            size = self.objective.size(self.example((Key(0, number),)))
+            size = self.objective.size(self.example((ExampleKey(0, number),)))
             if len(self._sizes) < _MOST_SIZES_KEPT:
                 self._sizes[number] = size
         return size
@@ -119,7 +119,7 @@ def _has_own_loss(trainer: Any) -> bool:
 
 
 def _has_same_loss(
-    trainer: Any, objective: TextObjective, probe: LossProbe, reader: BatchReader, keys: list[Key]
+    trainer: Any, objective: TextObjective, probe: LossProbe, reader: BatchReader, keys: list[ExampleKey]
 ) -> bool:
     """Whether the objective gives the gradients that the user's collator and the model's own loss give."""
     pads_left = getattr(getattr(reader.collator, "tokenizer", None), "padding_side", "right") == "left"
@@ -145,7 +145,7 @@ def _has_same_loss(
     )
 
 
-def _sample_of(dataset: Any) -> list[Key]:
+def _sample_of(dataset: Any) -> list[ExampleKey]:
     """Return examples from all over the data. The last is the longest, where that takes no decoding."""
     lengths: Any = []
     if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":
@@ -156,14 +156,14 @@ def _sample_of(dataset: Any) -> list[Key]:
         lengths = [_count(example.get("input_ids", 0)) for example in dataset]
     longest = [int(np.argmax(lengths))] if len(lengths) else []
     spread = [number for number in _spread(len(dataset), _MEASURED_EXAMPLES) if number not in longest]
-    return [Key(0, number) for number in spread + longest]
+    return [ExampleKey(0, number) for number in spread + longest]
 
 
 def _spread(count: int, most: int) -> list[int]:
     return np.unique(np.linspace(0, count - 1, min(count, most)).astype(int)).tolist()
 
 
-def _varied(sample: list[Key], lengths: list[ExampleSize] | None) -> list[Key]:
+def _varied(sample: list[ExampleKey], lengths: list[ExampleSize] | None) -> list[ExampleKey]:
     """Choose a few examples of unlike lengths. They are short ones, since the trial should be quick."""
     if lengths:
         by_length = {size[:2]: key for size, key in zip(lengths, sample, strict=True)}
@@ -174,7 +174,7 @@ def _varied(sample: list[Key], lengths: list[ExampleSize] | None) -> list[Key]:
     return [sample[place] for place in _spread(len(sample), _PROBED_EXAMPLES)]
 
 
-def _is_text(reader: BatchReader, key: Key) -> bool:
+def _is_text(reader: BatchReader, key: ExampleKey) -> bool:
     """Other data is not measured, since reading it may be slow and its cost is not its tokens."""
     with host_generators_kept():
         example = reader.example(key)
@@ -183,7 +183,7 @@ def _is_text(reader: BatchReader, key: Key) -> bool:
     return is_mapping and "input_ids" in example and not any(w in name for name in example for w in media)
 
 
-def _length(reader: BatchReader, key: Key) -> ExampleSize:
+def _length(reader: BatchReader, key: ExampleKey) -> ExampleSize:
     with host_generators_kept():
         example = reader.example(key)
     tokens, labels = _count(example["input_ids"]), _count(example.get("labels", 0))

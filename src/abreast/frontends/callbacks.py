@@ -22,7 +22,7 @@ _FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_ev
 _WITH_GRADIENTS = ("on_pre_optimizer_step", "on_optimizer_step")
 
 
-class Abandoned(JobError):
+class PeerCallbackError(JobError):
     """A callback has raised on another rank."""
 
 
@@ -162,7 +162,7 @@ class Callbacks(Hook):
             [*flags, reads, bool(error)]
         )
         if self.has_agreed_error:
-            raise error or Abandoned("A callback has raised on another rank.")
+            raise error or PeerCallbackError("A callback has raised on another rank.")
         vars(control).update(zip(_FLAGS, flags, strict=True))
 
     def _maybe_log_save_evaluate(self, state: LoopState) -> None:

@@ -16,7 +16,7 @@ from abreast.errors import UsageError
 from abreast.frontends.batching import Batching
 from abreast.frontends.checkpoints import follows_metric
 from abreast.frontends.overrides import overrides
-from abreast.frontends.reading import Key
+from abreast.frontends.reading import ExampleKey
 from abreast.frontends.settings import counts_seen
 from abreast.frontends.steps import StepShape
 from abreast.notices import logger, warn_all
@@ -82,7 +82,7 @@ class _Examples(Sequence[Any]):
         return self.length
 
     def __getitem__(self, number: Any) -> Any:
-        return self.batching.example((Key(0, int(number)),))
+        return self.batching.example((ExampleKey(0, int(number)),))
 
 
 def _narrowed(settings: Settings, trainer: Any, batching: Batching) -> Settings:

@@ -14,7 +14,7 @@ from abreast.fingerprint.references import is_library, package_of
 from abreast.fingerprint.values import describe_code, describe_value
 from abreast.frontends.loaders import GlobalLoader
 from abreast.frontends.overrides import overrides
-from abreast.frontends.reading import BatchReader, Key
+from abreast.frontends.reading import BatchReader, ExampleKey
 from abreast.parallel.randomness import host_generators_kept
 from abreast.redaction import map_strings, redact
 
@@ -98,7 +98,9 @@ def _examples(dataset: Any, columns: Collection[str] | None) -> str:
     if is_stored := type(dataset) in (list, tuple):
         dataset = list(map(reader.without_unused, dataset))
     with host_generators_kept():
-        return describe_examples(dataset, lambda number: reader.example(Key(0, number)), is_stored=is_stored)
+        return describe_examples(
+            dataset, lambda number: reader.example(ExampleKey(0, number)), is_stored=is_stored
+        )
 
 
 def _objects(trainer: Any, optimizer: Any, scheduler: Any) -> Fingerprint:

@@ -12,7 +12,7 @@ from transformers.trainer_utils import RemoveColumnsCollator, has_length
 from abreast.cluster.devices import on_host
 from abreast.cluster.ranks import Ranks
 from abreast.fingerprint.values import Checksum
-from abreast.frontends.reading import BatchReader, Key
+from abreast.frontends.reading import BatchReader, ExampleKey
 from abreast.parallel.randomness import host_generators_kept, seed_host_generators
 
 
@@ -28,7 +28,7 @@ class GlobalLoader:
         self._source: Any = loader
         self._seeded = [loader]
         self._next_epoch = 0
-        self._begun: tuple[int, Iterator[list[Key]]] | None = None
+        self._begun: tuple[int, Iterator[list[ExampleKey]]] | None = None
         self.reader, self.is_opaque = BatchReader(None, operator.itemgetter(0), seed), True
         self.length = len(loader) if has_length(loader) else None
         """The batches of an epoch, if that is known. It is final once an epoch has begun."""
@@ -65,27 +65,27 @@ class GlobalLoader:
     def is_stream(self) -> bool:
         return self.reader.dataset is None
 
-    def peek(self, epoch: int, count: int) -> list[list[Key]]:
+    def peek(self, epoch: int, count: int) -> list[list[ExampleKey]]:
         """Return the epoch's first batches. `batches` gives them again, since a stream is read only once."""
         batches = self.batches(epoch)
         first = list(itertools.islice(batches, count))
         self._begun = epoch, itertools.chain(first, batches)
         return first
 
-    def batches(self, epoch: int) -> Iterator[list[Key]]:
+    def batches(self, epoch: int) -> Iterator[list[ExampleKey]]:
         begun, self._begun = self._begun, None
         if begun and begun[0] == epoch:
             return begun[1]
         if self.is_stream:
             numbers = itertools.count()
             lists = ([batch] if self.is_opaque else batch for batch in self._of_all_ranks(epoch, 1))
-            return ([Key(epoch, next(numbers), each) for each in batch] for batch in lists)
+            return ([ExampleKey(epoch, next(numbers), each) for each in batch] for batch in lists)
         if not any(hasattr(each, "set_epoch") for each in self._seeded[1:]):
             for earlier in range(self._next_epoch, epoch):  # a sampler's own generator has to catch up
                 list(self._of_this_rank(earlier))
         indices, self._next_epoch = list(self._of_all_ranks(epoch, None)), epoch + 1
         self.length, self.examples = len(indices), sum(map(len, indices))
-        return ([Key(epoch, index) for index in batch] for batch in indices)
+        return ([ExampleKey(epoch, index) for index in batch] for batch in indices)
 
     def _of_all_ranks(self, epoch: int, at_once: int | None) -> Iterator[Any]:
         """Yield rank 0's batches or, if the user's code gives each rank others, those of all in turn."""

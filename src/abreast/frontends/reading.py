@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from abreast.parallel.randomness import host_generators_kept, seed_host_generators
 
 
-class Key(NamedTuple):
-    """Names an example. That of a stream, which cannot be read again, also holds it."""
+class ExampleKey(NamedTuple):
+    """The epoch and index of an example. For a stream, which cannot be read again, also the example."""
 
     epoch: int
     number: int
@@ -26,7 +26,7 @@ class BatchReader:
     columns: Collection[str] | None = None
     """Those that `remove_unused_columns` keeps, if the data set still has others."""
 
-    def example(self, key: Key) -> Any:
+    def example(self, key: ExampleKey) -> Any:
         """Leaves the host's generators seeded, so call it under `host_generators_kept`."""
         seed_host_generators(self.seed, key.epoch, key.number)
         return self.without_unused(key.example if self.dataset is None else self.dataset[key.number])
@@ -36,6 +36,6 @@ class BatchReader:
             return example
         return {name: value for name, value in example.items() if name in self.columns}
 
-    def __getitem__(self, keys: Sequence[Key]) -> Any:
+    def __getitem__(self, keys: Sequence[ExampleKey]) -> Any:
         with host_generators_kept():
             return self.collator([self.example(key) for key in keys])

@@ -16,7 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from abreast.cluster.devices import to_device
 from abreast.fast_paths.trial import with_random_matrices
 from abreast.frontends.loss_watch import LossWatch
-from abreast.frontends.reading import BatchReader, Key
+from abreast.frontends.reading import BatchReader, ExampleKey
 from abreast.models.lora import base_model_of
 
 Counter = Callable[[Any, int], int]
@@ -91,7 +91,10 @@ class LossProbe:
 
 
 def find_counter(
-    probe: LossProbe, loss: Callable[[Any, Any, int], torch.Tensor], reader: BatchReader, keys: list[Key]
+    probe: LossProbe,
+    loss: Callable[[Any, Any, int], torch.Tensor],
+    reader: BatchReader,
+    keys: list[ExampleKey],
 ) -> Counter | str:
     """Return what the loss is a mean over, or else the reason why it cannot be split.
 
@@ -130,7 +133,10 @@ def _users_code() -> Iterator[None]:
 
 
 def _find_counter(
-    probe: LossProbe, loss: Callable[[Any, Any, int], torch.Tensor], reader: BatchReader, keys: list[Key]
+    probe: LossProbe,
+    loss: Callable[[Any, Any, int], torch.Tensor],
+    reader: BatchReader,
+    keys: list[ExampleKey],
 ) -> Counter | str:
     with _users_code():
         whole, parts, watch = reader[keys], [reader[[key]] for key in keys], LossWatch()

@@ -11,7 +11,7 @@ from transformers.models.auto import modeling_auto
 from abreast.errors import UsageError
 from abreast.fast_paths.base import FastPathOptions
 from abreast.fast_paths.batch_layout import IGNORED
-from abreast.frontends.reading import BatchReader, Key
+from abreast.frontends.reading import BatchReader, ExampleKey
 from abreast.models.lora import base_model_of, is_stock
 from abreast.options import Settings
 from abreast.tasks.causal_lm import CausalLMObjective
@@ -41,7 +41,7 @@ class PaddingHasLabels(UsageError):
 
 
 def stock_objective(
-    model: Any, reader: BatchReader, keys: list[Key], settings: Settings
+    model: Any, reader: BatchReader, keys: list[ExampleKey], settings: Settings
 ) -> TextObjective | None:
     """Return the built-in objective that these amount to, if any."""
     collator = reader.collator
@@ -60,7 +60,7 @@ def stock_objective(
     return objective
 
 
-def unpadded_example(reader: BatchReader, is_seq2seq: bool, unit: Sequence[Key]) -> Example:
+def unpadded_example(reader: BatchReader, is_seq2seq: bool, unit: Sequence[ExampleKey]) -> Example:
     """Have the user's collator make a batch of one example, and take its padding off."""
     batch = reader[unit]
     fields = {

@@ -17,7 +17,7 @@ from abreast.cluster.signals import defer_stops
 from abreast.engine.engine import Engine
 from abreast.errors import UsageError
 from abreast.frontends.batching import Batching, choose_batching, has_fixed_batches
-from abreast.frontends.callbacks import Abandoned, Callbacks
+from abreast.frontends.callbacks import Callbacks, PeerCallbackError
 from abreast.frontends.checkpoints import TrainerCheckpoints
 from abreast.frontends.destinations import locked_on_every_node
 from abreast.frontends.engine_setup import build_engine
@@ -62,7 +62,7 @@ def train_on_this_rank(trainer: Any, request: Request) -> TrainOutput | Stopped 
             return TrainerRun(trainer, request).run()
     except Stopped as stop:
         return stop
-    except Abandoned:
+    except PeerCallbackError:
         if not request.has_workers:
             raise
         return None  # the pool raises the error of the rank that has one

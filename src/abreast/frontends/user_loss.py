@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from abreast.frontends.reading import BatchReader, Key
+from abreast.frontends.reading import BatchReader, ExampleKey
 from abreast.frontends.splittable import Counter, count_labels, count_next_tokens, predicts_next_token
 from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.objective import Objective
 
-Unit = tuple[Key, ...]
+Unit = tuple[ExampleKey, ...]
 """What a step is never split within: one example, or one of the user's own batches."""
 
 

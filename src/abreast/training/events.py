@@ -20,7 +20,7 @@ Send = Callable[[dict[str, Any]], None]
 
 @dataclass(frozen=True)
 class Events:
-    """Every rank reports, and the first of each node is heard."""
+    """Reports the events of a run. Every rank may call it, but only the first of each node sends them."""
 
     ranks: Ranks
     send: Send
