@@ -39,21 +39,23 @@ def determinism_ends_with_its_run():
     torch.use_deterministic_algorithms(False)
 
 
-def plan_over_peak(folder, model_type, lengths, passes=1, **options):
+def plan_over_peak(folder, model_type, lengths, passes=1, prefix=0, **options):
     """Returns the plan's bytes over those of the steps, and the run's fast paths."""
     (task, shape), draw = MODELS[model_type], random.Random(0)
 
     def ids(count):
         return [draw.randrange(len(tiny.SPECIAL), tiny.VOCABULARY) for _ in range(count)]
 
-    rows = [{"input_ids": ids(tokens)} for tokens, _ in lengths]
-    for number, (row, (_, labels)) in enumerate(zip(rows, lengths, strict=True)):
+    shared = ids(prefix)
+    rows = [{"input_ids": shared + ids(tokens)} for tokens, _ in lengths * passes]
+    for number, (row, (_, labels)) in enumerate(zip(rows, lengths * passes, strict=True)):
         row |= {"seq2seq": {"labels": ids(labels)}, "classification": {"labels": number % 3}}.get(task, {})
+    budget = sum(tokens + labels * (task == "seq2seq") for tokens, labels in lengths)
     job = job_for(
         model=tiny.save_model(folder / "model", model_type, task, **tiny.own_dropout(model_type) | shape),
-        **{"task": task, "train_file": rows * passes, "output_dir": folder / "run", "save_strategy": "no"},
-        **{"batch_size": len(rows) * passes, "max_steps": 2, "max_length": 1024} | options,
-        micro_batch_tokens=sum(tokens + labels * (task == "seq2seq") for tokens, labels in lengths),
+        **{"task": task, "train_file": rows, "output_dir": folder / "run", "save_strategy": "no"},
+        **{"batch_size": len(rows), "max_steps": 2, "max_length": 1024} | options,
+        micro_batch_tokens=None if prefix else budget,
     )
     assert not job.plan.warnings
     layout, predicted, peaks = job.plan.layout, job.plan.memory.tensors, []
@@ -99,6 +101,15 @@ def test_the_plan_is_the_peak_of_a_run(tmp_path, monkeypatch, model_type, length
     assert paths["unpadded"] is True
     assert (paths["cuda_graphs"] is True) == ("cuda_graphs" in options)
     assert 0.97 < ratio < 1.1
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"), [("llama", {}), ("llama", {"activation_checkpointing": True}), ("gpt2", {})]
+)
+def test_the_plan_counts_the_gathered_keys_of_a_shared_prefix(tmp_path, model_type, options):
+    ratio, paths = plan_over_peak(tmp_path, model_type, [(8, 0)] * 16, prefix=200, **options)
+    assert paths["shared_prefixes"] is True
+    assert 1 < ratio < 1.0
 
 
 @pytest.mark.parametrize(("model_type", "precision"), [("llama", "auto"), ("llama", "fp32"), ("t5", "auto")])

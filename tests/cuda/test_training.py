@@ -33,6 +33,8 @@ CASES = {
     "gpt2": Case("gpt2", "causal-lm"),
     "llama": Case("llama", "causal-lm"),
     "lora": Case("llama", "causal-lm", options={"lora_r": 4, "lora_dropout": 0.1}),
+    "forks": Case("llama", "causal-lm"),
+    "forks-gpt2": Case("gpt2", "causal-lm"),
     "qlora": Case("llama", "causal-lm", options={"lora_r": 4, "lora_dropout": 0.1, "load_in_4bit": True}),
     "classification": Case("bert", "classification"),
     "tags": Case("roberta", "token-classification"),
@@ -58,6 +60,8 @@ DEFAULT_RUNS = [
     ("llama", "offload"),
     ("gpt2", "shared-rows"),
     ("lora", "graphs"),
+    ("forks", "fsdp"),
+    ("forks-gpt2", "graphs"),
     ("qlora", "ddp"),
     ("classification", "graphs"),
     ("tags", "zero1"),
@@ -70,6 +74,8 @@ DEFAULT_RUNS = [
 # A GPU draws the CPU's dropout masks only with full_determinism, which does without fused attention.
 FP32_RUNS = [
     *(("llama", layout, False) for layout in ("graphs", "zero1", "fsdp", "offload", "shared-rows")),
+    ("forks", "graphs", False),
+    ("forks-gpt2", "ddp", True),
     ("t5", "graphs", False),
     ("dpo", "fsdp", False),
     ("embedding", "zero1", False),
@@ -103,7 +109,8 @@ def attempt(tmp_path_factory):
     def prepare(name, has_dropout, devices, **options):
         case, folder = CASES[name], tmp_path_factory.mktemp(name)
         config = case.config | (tiny.own_dropout(case.model_type) if has_dropout else {})
-        file = tiny.write_jsonl(folder / "train.jsonl", long_tailed_rows(case.task))
+        rows = tiny.forking_rows(case.task, ROWS) if "forks" in name else long_tailed_rows(case.task)
+        file = tiny.write_jsonl(folder / "train.jsonl", rows)
         files = {
             "model": tiny.save_model(folder / "model", case.model_type, case.head or case.task, **config),
             "train_file": file,
@@ -169,6 +176,8 @@ def require_paths(outcome, name, layout):
     used = {path for path, reason in summary["fast_paths"].items() if reason is True}
     assert outcome.notices == "", "a trial stood down"
     assert ("unpadded" in used) == (name != "permutation-lm")
+    if name.startswith(("forks", "dpo", "reward")):
+        assert summary["computed_tokens"] < 0.85 * summary["train_tokens"]
     assert ("cuda_graphs" in used) == (layout == "graphs")
     assert ("context_parallel" in used) == (layout == "shared-rows")
     for option in LAYOUTS[layout].keys() - {"cuda_graphs"}:

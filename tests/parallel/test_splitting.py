@@ -1,9 +1,13 @@
+import random
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import tiny
 
-from abreast.parallel.splitting import ExampleSize, Splitter
+from abreast.fast_paths.batch_layout import with_prefixes
+from abreast.parallel.splitting import ExampleSize, Splitter, padded_tokens
 
 SIZES = st.lists(
     st.builds(
@@ -14,6 +18,7 @@ SIZES = st.lists(
         st.floats(0, 50),
         st.sampled_from([False] * 5 + [True]),
         st.just(False),
+        shareable=st.none(),
     ),
     max_size=40,
 )
@@ -84,3 +89,47 @@ def test_a_step_of_thousands_is_split_whole_evenly_and_within_the_budget(budget)
     assert sorted(i for part in parts for i in part) == list(range(len(sizes)))
     assert all(len(part) == 1 or padded(sizes, part) <= budget for part in parts)
     assert max(loads) < 1.1 * np.mean(loads)
+
+
+def sharing(sequences, key_cost=0.0):
+    return [
+        with_prefixes(ExampleSize(len(each), unpadded=True), [{"input_ids": each}], key_cost)
+        for each in sequences
+    ]
+
+
+def computed(sequences, share):
+    return sum(tiny.tree_size([sequences[position] for position in part]) for part in share)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_sharers_are_split_whole_and_within_the_budget(seed):
+    draw = random.Random(seed)
+    stems = [draw.choices(range(3), k=draw.randint(0, 30)) for _ in range(draw.randint(1, 5))]
+    sequences = [draw.choice(stems) + draw.choices(range(3), k=draw.randint(1, 9)) for _ in range(1 + seed)]
+    key_cost, budget = draw.choice([0, 0.1, 1]), draw.choice([1, 30, 60, 1000])
+    sizes = sharing(sequences, key_cost)
+    shares = Splitter(draw.randint(1, 5), budget, 8).split(sizes)
+
+    parts = [part for share in shares for part in share]
+    assert sorted(position for part in parts for position in part) == list(range(len(sequences)))
+    for part in parts:
+        tree, whole = computed(sequences, [part]), sum(len(sequences[position]) for position in part)
+        assert padded_tokens(part, sizes) in (pytest.approx(tree + key_cost * (whole - tree), abs=0.6), whole)
+        assert len(part) == 1 or tree + key_cost * (whole - tree) <= budget + 1e-9
+
+
+def test_questions_on_a_document_stay_on_one_rank_and_in_one_micro_batch():
+    sequences = [
+        [0] * 20 + [document] * 200 + [question] * 10 for question in range(4) for document in range(1, 9)
+    ]
+    shares = Splitter(4, 300, 8).split(sharing(sequences))
+    assert [[len(part) for part in share] for share in shares] == [[4, 4]] * 4
+    assert [computed(sequences, share) for share in shares] == [2 * (220 + 40)] * 4
+
+
+def test_ranks_are_balanced_by_the_work_that_remains():
+    tails = [400, 10, 10, 390, 200, 200, 10, 380]
+    sequences = [[0] * 5000 + [number + 1] * tail for number, tail in enumerate(tails)]
+    shares = Splitter(2, 10**6, 8).split(sharing(sequences))
+    assert [computed(sequences, share) for share in shares] == [5800, 5800]

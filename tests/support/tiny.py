@@ -48,6 +48,17 @@ SHAPES = {
         "sliding_window": 6,
         "layer_types": ["sliding_attention", "full_attention"],
     },
+    "gemma4_text": {
+        **_GROUPED,
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "head_dim": 8,
+        "global_head_dim": 8,
+        "sliding_window": 6,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 4,
+    },
     "modernbert": {
         **_DECODER,
         "max_position_embeddings": 64,
@@ -160,6 +171,30 @@ def id_rows(task, count=37, seed=0):
             row["labels"] = [-100] * prompt + row["input_ids"][prompt:]
         rows.append(row)
     return rows
+
+
+def forking_rows(task, count=37, seed=0):
+    """Rows with nested prefixes. Some are repeated whole, some end within another, and some share targets."""
+    draw, rows = random.Random(seed), id_rows(task, count, seed)
+
+    def ids(length):
+        return draw.choices(range(len(SPECIAL), VOCABULARY), k=length)
+
+    system = ids(9)
+    documents = [system + ids(7), system + ids(3), system[:4] + ids(8)]
+    for number, row in enumerate(rows):
+        tokens = draw.choice(documents) + row["input_ids"][-5:]
+        if number % 5 == 4:
+            tokens = rows[number - 1]["input_ids"][: draw.choice([None, -2])]
+        row["input_ids"] = tokens
+        if task == "causal-lm":
+            prompt = draw.choice([0, 6, len(tokens) - 2])
+            row["labels"] = [-100] * prompt + tokens[prompt:]
+    return rows
+
+
+def tree_size(sequences):
+    return len({tuple(each[:end]) for each in sequences for end in range(1, len(each) + 1)})
 
 
 def sentences(count, seed=0, most=12):

@@ -51,7 +51,7 @@ def decided(job, **options):
 @pytest.mark.parametrize(("ranks", "most_wasted_work"), [(1, 0.08), (4, 0.1)])
 def test_an_epoch_of_dolly_takes_few_shapes_and_little_filler(job, shared, ranks, most_wasted_work):
     def tokens(text):
-        return [7] * (len(text) // 4 + 1)  # about what a tokenizer makes of English
+        return [ord(letter) for letter in (text + " ")[::4]]  # about what a tokenizer makes of English
 
     rows = [json.loads(line) for line in (shared / "data/dolly/train.jsonl").read_text().splitlines()]
     pairs = [(tokens(row["prompt"]), tokens(row["completion"])) for row in rows]
@@ -81,7 +81,7 @@ def test_an_epoch_of_dolly_takes_few_shapes_and_little_filler(job, shared, ranks
     assert np.mean([tuple(shape) in buckets.shapes for shape in filled]) > 0.98
     assert 1 - real[:, 0].sum() / filled[:, 0].sum() < 0.08
     assert (
-        1 - (real @ [1, 0, task.target_cost, 0]).sum() / (filled @ [1, 0, task.target_cost, 0]).sum()
+        1 - (real @ [1, 0, task.target_cost, 0, 0]).sum() / (filled @ [1, 0, task.target_cost, 0, 0]).sum()
         < most_wasted_work
     )
 

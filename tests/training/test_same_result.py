@@ -14,8 +14,10 @@ from support import graphs, reference, sabotage, tiny
 from support.running import has_gpus, job_for, train_all
 from support.sabotage import with_layout
 
-from abreast.fast_paths.per_example_dropout import PerExampleDropout
-from abreast.parallel.randomness import per_example_seed
+from abreast.fast_paths.batch_layout import pad
+from abreast.fast_paths.per_example_dropout import PerExampleDropout, prefix_keys
+from abreast.parallel.prefixes import token_bytes
+from abreast.parallel.randomness import epoch_order, per_example_seed
 from abreast.planner import workload
 from abreast.tasks.examples import Example
 
@@ -58,6 +60,8 @@ class Case:
     notice: str = ""
     data: str = ""
     """The kind of rows, if the task has several."""
+    forks: bool = False
+    """Whether the rows share prefixes."""
 
 
 LAYER_DROP = {"encoder_layerdrop": 0.4, "decoder_layerdrop": 0.4}
@@ -105,7 +109,16 @@ WITH_DROPOUT["layer-drop-and-dropout"] = Case(
     MASKS_PER_EXAMPLE | {"activation_checkpointing": True},
     tiny.own_dropout("pegasus") | LAYER_DROP,
 )
-CASES |= WITH_DROPOUT
+WITH_DROPOUT["forks-and-dropout"] = Case(
+    "gpt2", "causal-lm", MASKS_PER_EXAMPLE, tiny.own_dropout("gpt2"), forks=True
+)
+FORKING = {
+    "forks": Case("llama", "causal-lm", forks=True),
+    "forks-lora": Case("llama", "causal-lm", {"lora_r": 4, "activation_checkpointing": True}, forks=True),
+    "forks-window": Case("gemma3_text", "causal-lm", forks=True),
+    "forks-classifier": Case("gpt2", "classification", forks=True),
+}
+CASES |= WITH_DROPOUT | FORKING
 UNPADDED = CASES.keys() - {"permutation-lm", "soft-capped-logits", "padding-sensitive"}
 CORE = ["t5", "bart", "gpt2", "llama", "bert", "one-example-in-last-step", "no-targets-causal"]
 PARALLEL = [*CORE, "masked-lm", "permutation-lm", "lora", "label-smoothing", "layer-drop", "adafactor"]
@@ -123,8 +136,12 @@ RUNS = [
     *((3, name, "graphs") for name in ("tags", "multi-label")),
     *((1, name, "large") for name in WITH_DROPOUT),
     *((3, name, layout) for name in WITH_DROPOUT for layout in ("zero1", "fsdp-recomputed")),
+    (1, "forks", "large"),
+    *((3, name, layout) for name in FORKING for layout in ("large", "fsdp")),
+    *((3, name, "graphs") for name in ("forks", "forks-window", "forks-classifier")),
     (1, "llama", "graphs"),
     (2, "llama", "compiled"),
+    (2, "forks", "compiled"),
     *((1, name, "compiled") for name in ("bert", "tags", "multi-label")),
     (2, "lora", "compiled-fsdp"),
     (1, "llama", "offload"),
@@ -132,12 +149,14 @@ RUNS = [
 ]
 
 
-def loss_with_per_example_masks():
+def loss_with_per_example_masks(is_causal):
     """The whole step in one padded batch. With eager attention, the model does all but draw the masks."""
-    steps, dropout = itertools.count(1), PerExampleDropout()
+    steps, dropout = itertools.count(1), PerExampleDropout(by_prefix=is_causal)
 
     def loss(model, rows, epoch, indices):
-        dropout.begin(per_example_seed(reference.SEED, next(steps)), range(len(rows)), rows)
+        keys = pad([prefix_keys(token_bytes(row)) for row in rows], 0).numpy()
+        seed = per_example_seed(reference.SEED, next(steps))
+        dropout.begin(seed, range(len(rows)), rows, mock.Mock(prefix_keys=keys))
         # The masks take numbers from torch's generator, so LayerDrop draws from a copy of it.
         draw = functools.partial(torch.rand, generator=torch.default_generator.clone_state())
         with dropout.applied(model, None), mock.patch.object(torch, "rand", draw):
@@ -151,7 +170,8 @@ class Prepared:
         folder.mkdir()
         self.case = case
         data = case.data or case.task
-        self.rows, self.validation = tiny.id_rows(data, case.rows), tiny.id_rows(data, 13, seed=1)
+        rows_of = tiny.forking_rows if case.forks else tiny.id_rows
+        self.rows, self.validation = rows_of(data, case.rows), rows_of(data, 13, seed=1)
         for row in self.rows[8:16] if case.blank_step else []:
             row["labels"] = [-100] * len(row["labels"])
         self.model = tiny.save_model(folder / "model", case.model_type, case.task, **case.config)
@@ -210,7 +230,8 @@ class Prepared:
         shuffle = self.options.get("shuffle", True)
         loss = self.loss
         if self.case in WITH_DROPOUT.values():
-            model, loss = self.load(attn_implementation="eager"), loss_with_per_example_masks()
+            model = self.load(attn_implementation="eager")
+            loss = loss_with_per_example_masks(self.case.task == "causal-lm")
         history = reference.train(model, self.rows, loss, shuffle=shuffle, optimizer=self.optimizer)
         with torch.no_grad():
             return model, history, self.loss(model, self.validation, 0, range(13)).item()
@@ -262,12 +283,22 @@ def test_the_result_is_the_plain_loops(prepared, outcomes, ranks, name, layout):
     logged = [(line["loss"], line["grad_norm"]) for line in outcome.metrics if "loss" in line]
     np.testing.assert_allclose(logged, history, rtol=1e-4, atol=1e-6)
     assert outcome.summary["train_tokens"] == 2 * sum(len(row["input_ids"]) for row in case.rows)
+    if (ranks, name, layout) == (1, "forks", "large"):
+        orders = (epoch_order(len(case.rows), reference.SEED, epoch) for epoch in range(2))
+        steps = (order[start : start + 8] for order in orders for start in range(0, len(order), 8))
+        trees = sum(tiny.tree_size([case.rows[index]["input_ids"] for index in step]) for step in steps)
+        assert outcome.summary["computed_tokens"] == trees
+    elif case.case.forks and layout == "large":
+        assert outcome.summary["computed_tokens"] < 0.75 * outcome.summary["train_tokens"]
+    elif case.case.model_type in ("t5", "bert"):
+        assert outcome.summary["computed_tokens"] == outcome.summary["train_tokens"]
     assert outcome.summary["strategy"] == LAYOUTS[layout].get("strategy", "fsdp")
     notice = "was redone" if layout in (FORWARD, BACKWARD) else case.case.notice
     assert notice in outcome.notices
     assert bool(notice) == bool(outcome.notices), "a fast path stood down"
     used = {path for path, reason in outcome.summary["fast_paths"].items() if reason is True}
     assert ("unpadded" in used) == (name in UNPADDED)
+    assert "shared_prefixes" in used or not case.case.forks
     assert ("chunked_loss" in used) == (not case.case.task.endswith("classification"))
     assert ("per_example_dropout" in used) == (name in WITH_DROPOUT)
     compiles = layout.startswith("compiled")

@@ -43,6 +43,12 @@ class Ranks:
         dist.all_reduce(merged, dist.ReduceOp.MAX, group=self.cpu_group)
         return merged.bool().tolist()
 
+    def agree_on(self, number: int) -> bool:
+        """Return whether all ranks have the same number."""
+        extremes = torch.tensor([number, -number])
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, group=self.cpu_group)
+        return not extremes.sum()
+
     def all_gather_object(self, value: T) -> list[T]:
         """Return the list of all ranks' values, on every rank."""
         values: list[Any] = [value] * self.size

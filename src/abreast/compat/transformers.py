@@ -62,6 +62,9 @@ def enable_activation_checkpointing(model: Any) -> None:
         model.activation_checkpointing_enable({"use_reentrant": False})
     else:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+    # That made the embeddings' output require a gradient, which only the reentrant form needs. The backward
+    # pass would cross frozen blocks for it.
+    model.disable_input_require_grads()
 
 
 def key_renamer(model: Any) -> Callable[[str], str]:

@@ -19,7 +19,7 @@ from abreast.parallel.strategy import Strategy
 T = TypeVar("T")
 Collate = Callable[[list[Any]], Any]
 
-_EXAMPLES_PER_RANK_AND_ROUND = 256
+EXAMPLES_PER_RANK_AND_ROUND = 256
 
 
 class MicroBatch(NamedTuple):
@@ -119,7 +119,7 @@ class PassRunner:
         result for its part of it. `after_each` gets the indices of each pass on this rank; a filler has none.
         """
         results: list[tuple[list[int], T]] = []
-        start, per_round = 0, _EXAMPLES_PER_RANK_AND_ROUND * self.ranks.size
+        start, per_round = 0, EXAMPLES_PER_RANK_AND_ROUND * self.ranks.size
 
         def apply(micro_batch: MicroBatch) -> None:
             note_progress(step=False)  # a long evaluation is no hang

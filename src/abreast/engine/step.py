@@ -16,6 +16,7 @@ from abreast.engine.gradient_cache import GradientCache, StepLoss
 from abreast.engine.passes import Collate, MicroBatch, PassRunner
 from abreast.errors import UsageError
 from abreast.fast_paths.accumulator import GradientAccumulator
+from abreast.fast_paths.batch_layout import Batch
 from abreast.fast_paths.chunked_loss import ChunkedLoss, trains_after
 from abreast.fast_paths.cuda_graphs import CudaGraphs
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
@@ -46,13 +47,18 @@ def checked_loss(loss: Loss, name: str) -> Loss:
     return checked
 
 
+def _count_repeated(totals: torch.Tensor, batch: Any) -> None:
+    if isinstance(batch, Batch) and batch.repeated_tokens:
+        totals[-1].add_(batch.repeated_tokens)
+
+
 class SummedStep(NamedTuple):
     """A step whose gradients are summed over all ranks, and not yet applied."""
 
     number: int
     tokens: int
     totals: torch.Tensor
-    """The summed loss, the number of targets and the loss's statistics."""
+    """The summed loss, the number of targets, the loss's statistics and the tokens that were not computed."""
     multiplier: torch.Tensor
     used: list[bool]
     has_hooks: bool
@@ -134,7 +140,8 @@ class StepRunner(PassRunner):
         norm, learning_rate = apply_gradients(strategy, step.used, divisor, self.max_grad_norm, before, after)
         strategy.clear_gradients()
 
-        figures = torch.stack([*totals[:2], norm.double(), self.loss_scale.value.double(), *totals[2:]])
+        measured = torch.stack([norm, self.loss_scale.value.to(norm)]).double()
+        figures = torch.cat([totals[:2], measured, totals[2:]])
         self.loss_scale.adjust(~norm.isfinite())
         return StepResult(step.number, step.tokens, learning_rate, figures)
 
@@ -157,7 +164,7 @@ class StepRunner(PassRunner):
         out of memory, or 0.
         """
         share = self.local_micro_batches(examples)
-        totals = torch.zeros(2 + self.statistics, dtype=torch.float64, device=self.device)
+        totals = torch.zeros(3 + self.statistics, dtype=torch.float64, device=self.device)
         seed, cache = dropout_seed(self.seed, step, self.ranks.rank), None
         if self.step_loss is not None:
             cache = GradientCache(self.step_loss, [each.value for each in examples])
@@ -178,7 +185,7 @@ class StepRunner(PassRunner):
 
         def represent(micro_batch: MicroBatch) -> None:
             batch = self._collated(micro_batch, collate)
-            with self._forward(step, micro_batch):
+            with self._forward(step, micro_batch, batch):
                 self.strategy.run(lambda model: cache.add(model, batch, micro_batch.positions))
 
         with self.execution.fast_paths.applied(self.strategy.model):
@@ -208,10 +215,10 @@ class StepRunner(PassRunner):
 
         def replay(micro_batch: MicroBatch) -> None:
             assert self._graphs is not None
-            if outcome := self._graphs.run(
-                collate([each.value for each in micro_batch.examples]), multiplier
-            ):
-                totals.add_(outcome[0])
+            batch = collate([each.value for each in micro_batch.examples])
+            if outcome := self._graphs.run(batch, multiplier):
+                totals[:2].add_(outcome[0])
+                _count_repeated(totals, batch)
                 self.strategy.mark_used(*outcome[1])
             else:
                 others.append(micro_batch)
@@ -234,7 +241,7 @@ class StepRunner(PassRunner):
 
         def scaled_loss(micro_batch: MicroBatch, model: nn.Module) -> torch.Tensor:
             batch = self._collated(micro_batch, collate)
-            with self._forward(step, micro_batch), accumulator.computing_loss():
+            with self._forward(step, micro_batch, batch), accumulator.computing_loss():
                 own = loss.of(micro_batch.positions) if isinstance(loss, GradientCache) else loss
                 summed, targets = own(model, batch)
             if micro_batch is share[-1]:
@@ -242,7 +249,8 @@ class StepRunner(PassRunner):
             if not micro_batch.positions:
                 return summed * 0
             totals[0].add_(summed.detach())
-            totals[1:].add_(targets)
+            totals[1:-1].add_(targets)
+            _count_repeated(totals, batch)
             return summed * multiplier
 
         def backward(micro_batch: MicroBatch) -> None:
@@ -252,11 +260,11 @@ class StepRunner(PassRunner):
             return self._run_each(share, backward)
 
     @contextmanager
-    def _forward(self, step: int, micro_batch: MicroBatch) -> Iterator[None]:
+    def _forward(self, step: int, micro_batch: MicroBatch, batch: Any) -> Iterator[None]:
         """Set the precision of a forward pass, and the draws of its dropout and LayerDrop."""
         if dropout := self.execution.fast_paths.get(PerExampleDropout):
             values = [example.value for example in micro_batch.examples]
             positions = micro_batch.positions or range(len(values))  # a filler has none
-            dropout.begin(per_example_seed(self.seed, step), positions, values)
+            dropout.begin(per_example_seed(self.seed, step), positions, values, batch)
         with autocast(self.device, self.execution.precision), self._layer_drop.at(step):
             yield

@@ -1,4 +1,4 @@
-"""Lays the sequences of a micro-batch out for the model: padded, packed, or as one row without padding.
+"""Lays the sequences of a micro-batch out for the model: padded, packed, unpadded, or as a prefix tree.
 
 An objective says which tokens it reads, and never asks which layout it has.
 """
@@ -16,11 +16,15 @@ from abreast.errors import UsageError
 from abreast.fast_paths.base import FastPaths
 from abreast.fast_paths.context_parallel import ContextParallel
 from abreast.fast_paths.padded_batches import PackedRows, PaddedBatches, Side, SkipAttentionMask
+from abreast.fast_paths.per_example_dropout import PerExampleDropout, prefix_keys
+from abreast.fast_paths.prefix_tree import tree_of
 from abreast.fast_paths.sequence_bounds import SequenceBounds, restarting
+from abreast.fast_paths.shared_prefixes import SharedPrefixes
 from abreast.fast_paths.skip_unread_tokens import SkipUnreadTokens
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.fast_paths.unpadded_model import empty_mask, reads_mean
 from abreast.models.lora import base_model_of
+from abreast.parallel.prefixes import Shareable, prefix_work, sorted_by_prefix, token_bytes
 from abreast.parallel.splitting import ExampleSize
 
 IGNORED = -100
@@ -33,23 +37,37 @@ class Batch(NamedTuple):
     targets: torch.Tensor
     positions: torch.Tensor
     """Where each target is predicted, in the flattened logits."""
-    target_mask: torch.Tensor | None = None
-    """Which targets count, in a batch that was filled up to a bucket."""
+    target_weights: torch.Tensor | None = None
+    """How often each target counts: once for each example that shares it, and never if it is filler."""
     extras: Any = None
     """What else the loss needs."""
+    repeated_tokens: int = 0
+    """How many of the examples' tokens need no computing, since another has the same prefix."""
+    prefix_keys: np.ndarray | None = None
+    """For dropout, a hash of each token of `input_ids` with those before it in its sequence."""
 
     @property
     def size(self) -> int | torch.Tensor:
         """The number of real targets."""
-        return len(self.targets) if self.target_mask is None else self.target_mask.sum()
+        return len(self.targets) if self.target_weights is None else self.target_weights.sum()
 
     def summed(self, losses: torch.Tensor) -> torch.Tensor:
         """Add up the losses of the real targets."""
-        return (losses if self.target_mask is None else losses * self.target_mask).sum()
+        return (losses if self.target_weights is None else losses * self.target_weights).sum()
 
     def with_labels(self) -> dict[str, Any]:
         """Return the batch as transformers' models take it."""
         return {"labels": self.targets, **self.inputs}
+
+    def with_merged_targets(self) -> "Batch":
+        """Return the batch with one weighted target for the copies that a shared prefix has."""
+        if not (self.repeated_tokens and len(self.targets)):
+            return self
+        classes = int(self.targets.max()) + 1
+        pairs, copies = (self.positions * classes + self.targets).unique(return_counts=True)
+        if len(pairs) == len(self.targets):
+            return self
+        return self._replace(targets=pairs % classes, positions=pairs // classes, target_weights=copies)
 
     def by_sequence(self, outputs: torch.Tensor) -> Sequence[torch.Tensor]:
         """Split the outputs of all tokens into each sequence's, followed by those of any padding."""
@@ -63,7 +81,7 @@ class Batch(NamedTuple):
         scores = []  # a decoder scores every token, and itself would keep only the row's last
         with base_model_of(model).score.register_forward_hook(lambda _, __, output: scores.append(output)):
             model(**self.inputs)
-        return scores[0][0, self.inputs["bounds"].read]
+        return scores[0][0, self.inputs["bounds"].pooled]
 
     def to(self, device: torch.device) -> "Batch":
         """Move the batch. The inputs that transformers inspects in a padded one stay known to the host."""
@@ -83,13 +101,18 @@ class Batch(NamedTuple):
         return moved
 
 
-class Placement:
-    """Where tokens lie in a table. `rows` has the number of tokens in each row."""
+class Placement(NamedTuple):
+    """Where the tokens of the sequences lie in a table, flattened."""
 
-    def __init__(self, rows: Sequence[int], side: Side = "right") -> None:
+    shape: tuple[int, int]
+    places: np.ndarray
+
+    @classmethod
+    def in_rows(cls, rows: Sequence[int], side: Side = "right") -> "Placement":
+        """`rows` has the number of tokens in each row."""
         width, tokens = max(1, *rows), np.array(rows)
         starts = width * np.arange(len(rows)) + (width - tokens) * (side == "left")
-        self.shape, self.places = (len(rows), width), starts.repeat(tokens) + restarting(tokens)
+        return cls((len(rows), width), starts.repeat(tokens) + restarting(tokens))
 
     def spread(self, values: Sequence[Any], filler: int) -> torch.Tensor:
         """Return the table of `values`, which has an array for each sequence."""
@@ -115,7 +138,7 @@ class PaddedLayout:
             self.inputs["token_type_ids"] = self._placement.spread(filled, 0)
 
     def _place(self, examples: Sequence[Fields], lengths: list[int]) -> Placement:
-        return Placement(lengths, self._padding.side)
+        return Placement.in_rows(lengths, self._padding.side)
 
     def _keep_apart(self, examples: Sequence[Fields]) -> dict[str, Any]:
         """Return the inputs that hide other sequences, and padding, from each token."""
@@ -141,18 +164,26 @@ class PaddedLayout:
         targets = np.roll(flat, -1) if predicts_next else flat
         inputs = {**self.inputs, "labels": self._placement.spread([flat], IGNORED)}
         is_target = targets != IGNORED
-        return Batch(inputs, torch.from_numpy(targets[is_target]), self.positions([is_target]))
+        return self._batch(inputs, torch.from_numpy(targets[is_target]), self.positions([is_target]))
 
     def sequence_batch(self, targets: torch.Tensor, positions: torch.Tensor, config: Any) -> Batch:
         """Return the batch for a classifier. `positions` are the numbers of the sequences with a target."""
-        return Batch(self.inputs, targets, positions)
+        return self._batch(self.inputs, targets, positions)
+
+    def _batch(self, inputs: dict[str, Any], targets: torch.Tensor, positions: torch.Tensor) -> Batch:
+        dropout, keys = self._paths.get(PerExampleDropout), None
+        if dropout and dropout.by_prefix:
+            keys = self._placement.spread(
+                [prefix_keys(token_bytes(each)) for each in self.sequences], 0
+            ).numpy()
+        return Batch(inputs, targets, positions, prefix_keys=keys)
 
 
 class PackedLayout(PaddedLayout):
     """The sequences of each example share a row."""
 
     def _place(self, examples: Sequence[Fields], lengths: list[int]) -> Placement:
-        return Placement([len(example["input_ids"]) for example in examples])
+        return Placement.in_rows([len(example["input_ids"]) for example in examples])
 
     def _keep_apart(self, examples: Sequence[Fields]) -> dict[str, Any]:
         # Positions that restart keep sequences apart, but only without a mask and a cache.
@@ -165,7 +196,7 @@ class UnpaddedLayout(PaddedLayout):
     """All sequences lie in one row, and attention is told their bounds."""
 
     def _place(self, examples: Sequence[Fields], lengths: list[int]) -> Placement:
-        return Placement([sum(lengths)])
+        return Placement.in_rows([sum(lengths)])
 
     def _keep_apart(self, examples: Sequence[Fields]) -> dict[str, Any]:
         return dict(zip(("position_ids", "attention_mask", "bounds"), _row(self._lengths), strict=True))
@@ -184,21 +215,40 @@ class UnpaddedLayout(PaddedLayout):
     def token_batch(self, labels: Sequence[np.ndarray], *, predicts_next: bool = False) -> Batch:
         batch = super().token_batch(labels, predicts_next=predicts_next)
         if SkipUnreadTokens in self._paths:
-            batch.inputs["bounds"] = batch.inputs["bounds"]._replace(read=batch.positions)
+            batch.inputs["bounds"] = batch.inputs["bounds"]._replace(read=batch.positions.unique())
         shared = self._paths.get(ContextParallel)
         return shared.share_of(batch) if shared else batch
 
     def sequence_batch(self, targets: torch.Tensor, positions: torch.Tensor, config: Any) -> Batch:
-        read = self.inputs["bounds"].cu_seqlens[:-1].long()
+        tokens = np.cumsum(self._lengths) - self._lengths
         if (path := self._paths.get(Unpadded)) and path.reads_last_token:  # the last that is not padding
             ids = (each["input_ids"] for each in self.sequences)
-            read += torch.tensor(
-                [np.argmax(np.arange(len(row)) * (row != config.pad_token_id)) for row in ids]
-            )
-        inputs = self.inputs | {"bounds": self.inputs["bounds"]._replace(read=read)}
+            tokens += [np.argmax(np.arange(len(row)) * (row != config.pad_token_id)) for row in ids]
+        pooled = torch.from_numpy(self._placement.places[tokens])
+        inputs = self.inputs | {"bounds": self.inputs["bounds"]._replace(read=pooled.unique(), pooled=pooled)}
         if reads_mean(config):  # its head would weigh the tokens by any mask
             del inputs["attention_mask"]
-        return Batch(inputs, targets, positions)
+        return self._batch(inputs, targets, positions)
+
+
+class TreeLayout(UnpaddedLayout):
+    """A prefix that sequences share lies in the row once. If they share little, the row is a plain one."""
+
+    def _place(self, examples: Sequence[Fields], lengths: list[int]) -> Placement:
+        self._tree = tree_of([token_bytes(each) for each in self.sequences], lengths)
+        if self._tree is None:
+            return super()._place(examples, lengths)
+        return Placement((1, int(self._tree[1].max()) + 1), self._tree[1])
+
+    def _keep_apart(self, examples: Sequence[Fields]) -> dict[str, Any]:
+        if self._tree is None:
+            return super()._keep_apart(examples)
+        positions = self._placement.spread([restarting(self._lengths)], 0)
+        return {"position_ids": positions, "attention_mask": empty_mask(), "bounds": self._tree[0]}
+
+    def _batch(self, inputs: dict[str, Any], targets: torch.Tensor, positions: torch.Tensor) -> Batch:
+        repeated = sum(self._lengths) - self._placement.shape[1] if self._tree else 0
+        return super()._batch(inputs, targets, positions)._replace(repeated_tokens=repeated)
 
 
 def _row(lengths: list[int]) -> tuple[torch.Tensor, torch.Tensor, SequenceBounds]:
@@ -209,7 +259,7 @@ def lay_out(examples: Sequence[Fields], pad_id: int, paths: FastPaths, *, packs:
     """Lay examples out as the paths say. `packs` means that an example with `lengths` is a packed row."""
     has_several = "lengths" in examples[0]
     if Unpadded in paths:
-        return UnpaddedLayout(examples, pad_id, paths)
+        return (TreeLayout if SharedPrefixes in paths else UnpaddedLayout)(examples, pad_id, paths)
     if has_several and packs and PackedRows in paths:
         return PackedLayout(examples, pad_id, paths)
     if has_several and PaddedBatches not in paths:
@@ -235,7 +285,22 @@ def laid_out_size(
     spans = lengths if lengths is not None and is_unpadded else size.tokens
     pairs = float(np.square(spans, dtype=float).sum()) + size.tokens * size.decoder_tokens
     cost = size.extra_cost + attention_cost * pairs
-    return size._replace(extra_cost=cost, alone=PaddedBatches not in paths, unpadded=is_unpadded)
+    size = size._replace(extra_cost=cost, alone=PaddedBatches not in paths, unpadded=is_unpadded)
+    if sharing := paths.get(SharedPrefixes):
+        return with_prefixes(size, sequences_of(example), sharing.key_cost, attention_cost)
+    return size
+
+
+def with_prefixes(
+    size: ExampleSize, sequences: Sequence[Fields], key_cost: float, attention_cost: float = 0
+) -> ExampleSize:
+    """Tell the splitter how an example begins, and take off the work that its own sequences share."""
+    tokens = [token_bytes(each) for each in sequences]
+    repeated = sorted_by_prefix(tokens)[1].tolist() if len(tokens) > 1 else []
+    cost = size.extra_cost - sum(prefix_work(each, attention_cost) for each in repeated)
+    return size._replace(
+        extra_cost=cost, shareable=Shareable(tokens[0], sum(repeated), key_cost, attention_cost)
+    )
 
 
 def joined(sequences: Sequence[Fields]) -> dict[str, Any]:
@@ -256,4 +321,4 @@ def sequences_of(example: Fields) -> list[Fields]:
 
 def pad(rows: Sequence[Any], filler: int) -> torch.Tensor:
     """Return a table of the rows, padded on the right."""
-    return Placement([len(row) for row in rows]).spread(rows, filler)
+    return Placement.in_rows([len(row) for row in rows]).spread(rows, filler)

@@ -24,6 +24,7 @@ from abreast.fast_paths.padded_batches import (
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.fast_paths.per_example_rope import PerExampleRope
 from abreast.fast_paths.repeated_key_heads import RepeatedKeyHeads
+from abreast.fast_paths.shared_prefixes import SharedPrefixes
 from abreast.fast_paths.skip_unread_tokens import SkipUnreadTokens
 from abreast.fast_paths.trial import Candidate, Mismatch, Trial
 from abreast.fast_paths.unpadded import Unpadded
@@ -41,6 +42,7 @@ ALL_PATHS: list[Candidate] = [
     ChunkedLoss(),
     Unpadded(),
     SkipUnreadTokens(),
+    SharedPrefixes(),
     FusedNorms(),
     InPlaceGradients(),
     InPlaceEmbeddings(),

@@ -154,7 +154,7 @@ class ChunkedLoss(Candidate):
         states = target_states(model, batch)
         accumulator = _accumulator.get() if is_whole_loss else None
         layer = model.get_output_embeddings()
-        return self.of_states(layer, states, batch.targets, smoothing, accumulator, batch.target_mask)
+        return self.of_states(layer, states, batch.targets, smoothing, accumulator, batch.target_weights)
 
     def of_states(
         self,

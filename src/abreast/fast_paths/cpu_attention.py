@@ -92,10 +92,10 @@ def attend_by_length(
     """Call the kernel once for each run of sequences of one length."""
     attended = []
     for run in _runs(inputs, [lengths, key_lengths, key_lengths]):
-        length = run[0].shape[2]
-        mask = None if bias is None else bias[..., :length, :length]
-        if options.window and options.window < length:
-            mask = visible(length, length, options, run[0].device)
+        queries, keys = run[0].shape[2], run[1].shape[2]
+        mask = None if bias is None else bias[..., :queries, :keys]
+        if _needs_mask(options, queries, keys):
+            mask = visible(queries, keys, options, run[0].device)
         attended.append(kernel(run, mask, options if mask is None else options._replace(causal=False)))
     return _joined(attended)
 
@@ -138,16 +138,22 @@ def _lengths(ends: torch.Tensor) -> list[int]:
     return [end - start for start, end in itertools.pairwise(ends.tolist())]
 
 
-def _is_plain(bias: Any, options: AttentionOptions, tokens: int) -> bool:
+def _needs_mask(options: AttentionOptions, queries: int, keys: int) -> bool:
+    """torch's own causal mask takes the queries for a sequence's first tokens, and it knows no window."""
+    return (options.window or keys) < keys or (options.causal and queries != keys)
+
+
+def _is_plain(bias: Any, options: AttentionOptions, lengths: list[int], key_lengths: list[int]) -> bool:
     """Whether torch's fused kernel takes it without a mask."""
-    return bias is None and not options.dropout and (options.window or tokens) >= tokens
+    needs_mask = any(_needs_mask(options, *each) for each in zip(lengths, key_lengths, strict=True))
+    return bias is None and not (options.dropout or needs_mask)
 
 
 def _forward(query: Any, key: Any, value: Any, bias: Any, ends: Any, key_ends: Any, *given: Any) -> Any:
     """Also returns what the backward pass needs: each query's log-sum-exp, or else the generator's state."""
     options, lengths, key_lengths = AttentionOptions(*given), _lengths(ends), _lengths(key_ends)
     runs = _runs((query, key, value), [lengths, key_lengths, key_lengths])
-    if _is_plain(bias, options, max(lengths)):
+    if _is_plain(bias, options, lengths, key_lengths):
         results = [cpu_flash_attention(*run, 0.0, options.causal, scale=options.scale) for run in runs]
         states, sums = (_joined(each).contiguous() for each in zip(*results, strict=True))
         return states, sums, torch.empty(_STATE_BYTES, dtype=torch.uint8)
@@ -161,7 +167,7 @@ def _backward(gradient: Any, states: Any, sums: Any, state: Any, *arguments: Any
     *inputs, bias, ends, key_ends = arguments[:6]
     options, lengths, key_lengths = AttentionOptions(*arguments[6:]), _lengths(ends), _lengths(key_ends)
     sizes, for_bias = [lengths, lengths, key_lengths, key_lengths], []
-    if _is_plain(bias, options, max(lengths)):
+    if _is_plain(bias, options, lengths, key_lengths):
         results = [
             cpu_flash_attention_backward(*run, 0.0, options.causal, scale=options.scale)
             for run in _runs([gradient, *inputs, states, sums], [*sizes, lengths, lengths])

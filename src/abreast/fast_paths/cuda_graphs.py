@@ -97,7 +97,7 @@ class GraphRunner:
         if (shape := shape_of(batch)) not in self._graphs:
             # Without real targets the gradient is zero, so the warm-up changes nothing.
             static = to_device(copy.deepcopy(batch), self._device)
-            static.target_mask.zero_()
+            static.target_weights.zero_()
             self._used.clear()
             with seeded(self._device, 0):
                 replay = self._pool.capture(functools.partial(self._forward_and_backward, static))

@@ -67,10 +67,11 @@ _is_rms_class: dict[type, bool] = {}
 
 def _is_rms_norm(layer: Any) -> bool:
     """Judge by results, not by name: some layers subtract the mean, and some add one to the weight."""
+    if [(name, weight.ndim) for name, weight in layer.named_parameters()] != [("weight", 1)]:
+        return False  # some classes have a weight in only some of their layers
     if type(layer) not in _is_rms_class:
         _is_rms_class[type(layer)] = (
             type(layer).__module__.startswith("transformers.")
-            and [(name, weight.ndim) for name, weight in layer.named_parameters()] == [("weight", 1)]
             and not list(layer.buffers())
             and list(inspect.signature(type(layer).forward).parameters) == ["self", "hidden_states"]
             and _gives_rms_norm(layer)

@@ -3,6 +3,9 @@
 torch's own masks follow the order of the calls, so they change with the devices and the micro-batches. Here
 each value is a hash of its own coordinates. The host hashes those five into a key for each row, and the layer
 and the column into a key for each pair of columns. The device hashes each row's key with each column's.
+
+In a causal model the tokens up to a position stand for the example, so copies of a prefix get one mask,
+whether or not they are computed once.
 """
 
 import functools
@@ -23,7 +26,8 @@ from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.base import FastPaths, Setup, TrainableOnText, compute_dtype
 from abreast.fast_paths.cpu_attention import attend_by_length
 from abreast.fast_paths.model_cache import inner_models
-from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds, restarting, visible
+from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds, restarting
+from abreast.fast_paths.shared_prefixes import is_causal
 from abreast.fast_paths.trial import Candidate, Mismatch, Trial
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.fast_paths.varlen_attention import varlen_attention
@@ -45,6 +49,12 @@ def hashed(key: Any, *counters: Any) -> np.ndarray:
         key = (key ^ (key >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
         key = key ^ (key >> np.uint64(31))
     return key
+
+
+def prefix_keys(sequence: bytes) -> np.ndarray:
+    """Return a hash of each prefix of the tokens that `token_bytes` gave."""
+    tokens = np.frombuffer(sequence, np.int64)
+    return hashed(0, np.arange(len(tokens)), tokens).cumsum().view(np.int64)
 
 
 def _along(keys: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -85,6 +95,8 @@ class BatchKeys:
     examples: np.ndarray
     counts: np.ndarray
     """How many sequences each example has, as far as its task says."""
+    tokens: np.ndarray | None = None
+    """A key for each of the batch's `input_ids`, where they go by the prefix."""
     bounds: SequenceBounds | None = None
     """Those of a row without padding."""
     first_head: int = 0
@@ -94,9 +106,12 @@ class BatchKeys:
     _found: dict[torch.Size, np.ndarray | None] = field(default_factory=dict, init=False)
 
     @classmethod
-    def of(cls, seed: int, positions: Sequence[int], counts: Sequence[int]) -> "BatchKeys":
-        """`positions` are those of the examples in the step."""
-        return cls(seed, hashed(seed, np.array(positions, int)), np.array(counts, int))
+    def of(
+        cls, seed: int, positions: Sequence[int], counts: Sequence[int], prefixes: Any = None
+    ) -> "BatchKeys":
+        """`positions` are those of the examples in the step, and `prefixes` the batch's `prefix_keys`."""
+        tokens = None if prefixes is None else hashed(seed, prefixes)
+        return cls(seed, hashed(seed, np.array(positions, int)), np.array(counts, int), tokens)
 
     def sequences(self, count: int) -> np.ndarray | None:
         """Return a key for each of a batch's `count` sequences, if it is clear whose they are."""
@@ -118,11 +133,14 @@ class BatchKeys:
 
     def attention_rows(self, bounds: SequenceBounds, heads: int) -> list[np.ndarray] | None:
         """Return each sequence's [heads, length] keys, the same as for its attention in a padded batch."""
-        lengths = bounds.host_lengths()
-        if (keys := self.sequences(len(lengths))) is None:
+        lengths, numbers = bounds.host_lengths(), self.first_head + np.arange(heads)[:, None]
+        if self.tokens is not None:
+            rows = hashed(self.tokens, numbers)
+        elif (keys := self.sequences(len(lengths))) is not None:
+            rows = hashed(hashed(keys, numbers).repeat(lengths, 1), restarting(lengths))
+        else:
             return None
-        of_heads = _along(keys, [self.first_head + heads]).T[self.first_head :].repeat(lengths, 1)
-        return np.split(hashed(of_heads, restarting(lengths)), np.cumsum(lengths)[:-1], 1)
+        return np.split(rows, np.cumsum(lengths)[:-1], 1)
 
     def left_padding(self, rows: int, width: int) -> np.ndarray:
         """Return how many tokens of padding come before each row's first."""
@@ -135,21 +153,25 @@ class BatchKeys:
         lengths = self.bounds.host_lengths()
         if (keys := self.sequences(len(lengths))) is None:
             return None
-        tokens = hashed(keys.repeat(lengths), restarting(lengths))
+        tokens = hashed(keys.repeat(lengths), restarting(lengths)) if self.tokens is None else self.tokens[0]
         if share := self.bounds.share:  # this rank's tokens, and any filler after them
             part, width = share.part(len(tokens)), shape[1] if shape[0] == 1 < len(shape) else shape[0]
             tokens = np.resize(tokens[part.start : part.stop], width)
         for before in ((1, len(tokens)), (len(tokens),)):
             if shape[: len(before)] == before:
                 return _along(tokens, shape[len(before) :])
+        if (read := self.bounds.read) is not None and shape[:2] == (1, len(read)):  # the others are skipped
+            return _along(tokens[read.cpu().numpy()], shape[2:])
         return _along(keys, shape[1:] or [1]) if shape[0] == len(lengths) else None
 
     def _in_padded_rows(self, shape: torch.Size) -> np.ndarray | None:
         if self.padding is not None and shape == (self.padding.numel(),):  # all tokens in one dimension
             shape = self.padding.shape
+        *between, length = shape[1:] or [1]
+        if self.tokens is not None and self.tokens.shape == (shape[0], length):
+            return np.moveaxis(_along(self.tokens, between), 1, -1)
         if (keys := self.sequences(shape[0])) is None:
             return None
-        *between, length = shape[1:] or [1]
         padding = self.left_padding(len(keys), length).reshape(-1, *[1] * len(between), 1)
         return hashed(_along(keys, between)[..., None], np.arange(length) - padding)
 
@@ -253,8 +275,10 @@ class DropoutMode(TorchFunctionMode):
         """Attend as `attend` does, which also takes the calls without dropout."""
         if 0 < options.dropout < 1:
             layer, keys = self._next_call()
-            if rows := keys.attention_rows(bounds, inputs[0].shape[2]):
-                lengths = bounds.host_lengths(), key_bounds.host_lengths()
+            queries = bounds if bounds.tree is None else bounds.tree.row
+            if rows := keys.attention_rows(queries, inputs[0].shape[2]):
+                inputs = inputs if bounds.tree is None else bounds.tree.with_whole_keys(inputs)
+                lengths = queries.host_lengths(), key_bounds.host_lengths()
                 remaining = (each for each, *sizes in zip(rows, *lengths, strict=True) if any(sizes))
 
                 def factors(weights: Tensor) -> Tensor:
@@ -288,7 +312,7 @@ def _attention(
     if (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     if options.causal:
-        mask = visible(query.shape[2], key.shape[2], AttentionOptions(causal=True), query.device)
+        mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril_()
     least = torch.finfo(torch.float32).min  # with -inf, a row of padding would give NaN
     with torch.autocast(query.device.type, enabled=False):
         scores = (query * (options.scale or query.shape[3] ** -0.5)) @ key.mT
@@ -306,9 +330,10 @@ class PerExampleDropout(Candidate):
     needs_task = False
 
     mode: DropoutMode = field(default_factory=DropoutMode, compare=False)
+    by_prefix: bool = False
 
     def configured(self, setup: Setup) -> Self:
-        return type(self)()
+        return type(self)(by_prefix=is_causal(setup))
 
     def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
         if not has_dropout(setup.model):
@@ -346,7 +371,7 @@ class PerExampleDropout(Candidate):
 
     def _logits(self, trial: Trial, earlier: FastPaths, positions: list[int]) -> torch.Tensor:
         examples = [trial.probes()[position] for position in positions]
-        self.begin(0, positions, examples)
+        self.begin(0, positions, examples, trial.batch(self.added_to(earlier), examples))
         with LayerDrop(trial.model, 0).at(0):
             return trial.logits(self.added_to(earlier), examples, training=True)
 
@@ -367,9 +392,10 @@ class PerExampleDropout(Candidate):
                 stack.enter_context(self.mode)
             yield
 
-    def begin(self, seed: int, positions: Sequence[int], examples: Sequence[Any]) -> None:
+    def begin(self, seed: int, positions: Sequence[int], examples: Sequence[Any], batch: Any = None) -> None:
         """Say which of the step's examples the next forward pass has. `seed` is the step's."""
-        self.mode.begin(BatchKeys.of(seed, positions, [_count_sequences(each) for each in examples]))
+        counts = [_count_sequences(each) for each in examples]
+        self.mode.begin(BatchKeys.of(seed, positions, counts, batch.prefix_keys if self.by_prefix else None))
 
 
 def _count_sequences(example: Any) -> int:

@@ -101,6 +101,27 @@ class GridPacking:
         return Grid(torch.from_numpy(slots), torch.from_numpy(owners.reshape(-1, width)))
 
 
+class PrefixTree(NamedTuple):
+    """A row in which each sequence, in sorted order, has only what it does not share with the one before."""
+
+    row: "SequenceBounds"
+    """The bounds of what each sequence adds."""
+    gathered: torch.Tensor
+    """For each token of the whole sequences, its place in the row."""
+    own: torch.Tensor
+    """For each token of the row, its place in `gathered` as part of the sequence that added it."""
+    nodes: torch.Tensor
+    """[nodes, 3]: where each unbranched stretch starts and stops, and where its descendants end."""
+
+    def gather(self, states: torch.Tensor) -> torch.Tensor:
+        """Turn the row's states into the whole sequences'. The copies' gradients are summed in fp32."""
+        return states.float().index_select(1, self.gathered).to(states.dtype)
+
+    def with_whole_keys(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Return the row's queries, with the keys and values of their whole sequences."""
+        return [inputs[0], self.gather(inputs[1]), self.gather(inputs[2])]
+
+
 class SequenceBounds(NamedTuple):
     cu_seqlens: torch.Tensor
     longest: int
@@ -108,12 +129,16 @@ class SequenceBounds(NamedTuple):
     lengths: list[int] | None
     """The host's copy, so that it never reads `cu_seqlens`. None in a batch that a CUDA graph replays."""
     read: torch.Tensor | None = None
-    """The positions of the tokens whose final states the loss reads, if they are few."""
+    """The positions of the tokens whose final states the loss reads, each once."""
+    pooled: torch.Tensor | None = None
+    """For a classifier, the position of the token that stands for each sequence."""
     after_attention: Callable[[], None] | None = None
     share: RowShare | None = None
     """Under context parallelism, this rank's part. The other fields still describe the whole row."""
     grid: Grid | None = None
     """The same sequences packed into a rectangle, where a GPU's attention needs a mask."""
+    tree: PrefixTree | None = None
+    """How the row shares prefixes. The bounds and the grid still describe whole sequences."""
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device | None = None) -> "SequenceBounds":
@@ -152,7 +177,10 @@ class AttentionOptions(NamedTuple):
 def visible(
     queries: int, keys: int, options: AttentionOptions, device: torch.device | None = None
 ) -> torch.Tensor:
-    """Return the [queries, keys] table of which keys of its sequence each query attends to."""
-    distance = torch.arange(queries, device=device)[:, None] - torch.arange(keys, device=device)
+    """Return the [queries, keys] table of which keys of its sequence each query attends to.
+
+    Fewer queries than keys are the sequence's last tokens.
+    """
+    distance = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
     seen = distance.abs() < (options.window or max(queries, keys))
     return seen & (distance >= 0) if options.causal else seen

@@ -1,6 +1,7 @@
-"""Makes the last block skip the tokens that the loss does not read.
+"""Makes the last blocks skip the tokens that the loss does not read.
 
-After the last attention no token affects another, and a classifier or a masked-lm loss reads few of them.
+Once the last keys and values are made, no token affects another. That is at the last block's attention, or
+earlier in a model whose upper blocks reuse the keys and values of lower ones, as Gemma 4's do.
 """
 
 from collections.abc import Iterator
@@ -8,8 +9,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.base import FastPaths, Setup
@@ -19,6 +22,10 @@ from abreast.fast_paths.unpadded import Unpadded
 from abreast.fast_paths.unpadded_model import is_classifier, reads_mean
 from abreast.models.lora import base_model_of
 from abreast.parallel.blocks import find_blocks
+
+_MOST_READ = 0.9
+"""Where the loss reads more of the tokens, selecting them would cost what it saves."""
+_FEED_FORWARD_NAMES = ("mlp", "ffn", "feed_forward")
 
 
 @dataclass(frozen=True)
@@ -32,10 +39,12 @@ class SkipUnreadTokens(Candidate):
     def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
         if is_classifier(setup.model) and reads_mean(setup.model.config):
             return "the classifier reads the mean of all tokens"
+        if setup.layout.context_parallel > 1:
+            return "under context_parallel, a device may have none of the tokens that are read"
         return None if Unpadded in earlier else "it needs unpadded"
 
     def verify(self, trial: Trial, earlier: FastPaths) -> Self:
-        probes = [trial.task.longest(len(probe["input_ids"]), 1) for probe in trial.probes()]
+        probes = [_with_few_labels(trial.task.longest(len(each["input_ids"]), 1)) for each in trial.probes()]
         skipping = trial.logits(earlier.using(replace(self, filler=torch.nan)), probes)
         trial.require_same_logits(skipping, trial.logits(earlier, probes))
         trial.require_same_training(earlier.using(self), earlier, probes)
@@ -43,50 +52,84 @@ class SkipUnreadTokens(Candidate):
 
     @contextmanager
     def applied(self, model: nn.Module, accumulator: GradientAccumulator | None) -> Iterator[None]:
-        block, selector = _last_block(model), _TokenSelector(self.filler)
         with ExitStack() as hooks:
-            hooks.enter_context(block.register_forward_pre_hook(selector.enter_block, with_kwargs=True))
-            hooks.enter_context(block.register_forward_hook(selector.leave_block, always_call=True))
-            for layer in block.modules():
-                if isinstance(layer, nn.Linear):
+            for block, layers, borrowing in _last_blocks(model):
+                selector = _TokenSelector(self.filler)
+                hooks.enter_context(block.register_forward_pre_hook(selector.enter_block, with_kwargs=True))
+                hooks.enter_context(block.register_forward_hook(selector.leave_block, always_call=True))
+                for attention in borrowing:
+                    hooks.enter_context(attention.register_forward_pre_hook(_begin_now, with_kwargs=True))
+                for layer in layers:
                     hooks.enter_context(layer.register_forward_pre_hook(selector.select))
                     hooks.enter_context(layer.register_forward_hook(selector.scatter))
             yield
 
 
+def _with_few_labels(example: Any) -> Any:
+    if np.shape(example.get("labels")) == np.shape(example["input_ids"]):
+        is_kept = np.arange(len(example["labels"])) % 3 == 1
+        example["labels"] = np.where(is_kept, example["labels"], -100)
+    return example
+
+
 @once_per_model
-def _last_block(model: nn.Module) -> nn.Module:
-    return find_blocks(base_model_of(model).base_model)[-1]
+def _last_blocks(model: nn.Module) -> list[tuple[nn.Module, list[nn.Module], list[nn.Module]]]:
+    """Return each block that can skip, with its token-wise layers and any attention that makes no keys."""
+    base, found = base_model_of(model), []
+    for block in reversed(find_blocks(base.get_decoder()) or find_blocks(base.base_model)):
+        borrowing = [each for each in block.modules() if getattr(each, "is_kv_shared_layer", False)]
+        found.append((block, list(_token_wise_layers(block)), borrowing))
+        if not borrowing:
+            break
+    return found
+
+
+def _token_wise_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the outermost layers that treat each token alone. A linear one may be wrapped in its adapter."""
+    for name, child in module.named_children():
+        if name in _FEED_FORWARD_NAMES or isinstance(getattr(child, "base_layer", child), nn.Linear | Conv1D):
+            yield child
+        else:
+            yield from _token_wise_layers(child)
+
+
+def _begin_now(_: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
+    if begin := getattr(kwargs.get("bounds"), "after_attention", None):
+        begin()
 
 
 class _TokenSelector:
-    """Hooks that give the linear layers after a block's attention only the tokens that are read."""
+    """Hooks that give the layers after a block's attention only the tokens that are read."""
 
     def __init__(self, filler: float) -> None:
-        self._filler, self._tokens = filler, 0
+        self._filler, self._tokens, self._has_selected = filler, 0, False
         self._read: torch.Tensor | None = None
 
     def enter_block(
         self, _: nn.Module, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, dict[str, Any]] | None:
         self._read = None  # a block that was recomputed for the backward pass has not called `leave_block`
-        bounds = kwargs.get("bounds")
-        if bounds is None or bounds.read is None or not len(bounds.read):
+        bounds, tokens = kwargs.get("bounds"), args[0].shape[-2]
+        if bounds is None or bounds.read is None or not 0 < len(bounds.read) < _MOST_READ * tokens:
             return None
 
         def begin() -> None:
-            self._read, self._tokens = bounds.read, args[0].shape[1]
+            self._read, self._tokens = bounds.read, tokens
 
         return args, kwargs | {"bounds": bounds._replace(after_attention=begin)}
 
     def leave_block(self, *_: Any) -> None:
         self._read = None
 
-    def select(self, _: nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor | None:
-        return None if self._read is None else args[0].index_select(1, self._read)
+    def select(self, _: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor | None:
+        is_row = len(args) == 1 and args[0].shape[:-1] == (1, self._tokens)
+        self._has_selected = is_row and self._read is not None
+        return args[0].index_select(1, self._read) if is_row and self._read is not None else None
 
-    def scatter(self, _: nn.Module, __: Any, output: torch.Tensor) -> torch.Tensor | None:
-        if self._read is None:
+    def scatter(self, layer: nn.Module, args: Any, output: Any) -> Any:
+        if not self._has_selected or self._read is None:
             return None
+        if isinstance(output, tuple):  # experts add their router's scores
+            return self.scatter(layer, args, output[0]), *output[1:]
         whole = output.new_full((1, self._tokens, output.shape[2]), self._filler)
         return whole.index_copy_(1, self._read, output)

@@ -15,9 +15,10 @@ from abreast.compat.torch import (
 )
 from abreast.fast_paths.base import compute_dtype
 from abreast.fast_paths.cpu_attention import attend_as_one_operator, attend_by_length
+from abreast.fast_paths.cpu_tree_attention import attend_by_node
 from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds, visible, with_grids
 
-_NO_MASK, _CAUSAL_FROM_TOP_LEFT = 0, 1
+_NO_MASK, _CAUSAL_FROM_TOP_LEFT, _CAUSAL_FROM_BOTTOM_RIGHT = range(3)
 
 
 def varlen_attention(
@@ -34,6 +35,8 @@ def varlen_attention(
     """
     dtype = compute_dtype(inputs[0])
     inputs = [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in inputs]
+    if bounds.tree is not None:
+        return _attend_in_tree(inputs, bounds, options, has_flash)
     if not inputs[0].is_cuda:
         if torch.compiler.is_compiling() or bounds.lengths is None:
             return attend_as_one_operator(
@@ -45,6 +48,22 @@ def varlen_attention(
     if has_flash and dtype == torch.float32:  # only a trial's exact comparison comes here
         return attend_by_length(inputs, bounds.host_lengths(), key_bounds.host_lengths(), bias, options)
     return (flash_attention if has_flash else efficient_attention)(inputs, bounds, key_bounds, options)
+
+
+def _attend_in_tree(
+    inputs: Sequence[torch.Tensor], bounds: SequenceBounds, options: AttentionOptions, has_flash: bool
+) -> torch.Tensor:
+    """Let each token attend to its path from the root. What a sequence adds to the row is its last tokens."""
+    tree, whole = bounds.tree, bounds._replace(tree=None)
+    assert tree is not None
+    if not inputs[0].is_cuda:
+        is_windowed = options.window and options.window < bounds.longest
+        if not (options.dropout or is_windowed or inputs[1].shape[3] != inputs[2].shape[3]):
+            return attend_by_node(inputs, tree.nodes, options.scale)
+    elif options.dropout and not has_flash:  # a grid needs a query for each key
+        states = attend_in_grid([tree.gather(each) for each in inputs], whole, whole, None, options)
+        return states.index_select(1, tree.own)
+    return varlen_attention(tree.with_whole_keys(inputs), tree.row, whole, None, options, has_flash)
 
 
 def reference_attention(
@@ -96,8 +115,11 @@ def efficient_attention(
     options: AttentionOptions,
 ) -> torch.Tensor:
     """The memory-efficient kernel, for older cards and fp32. Its backward pass knows no window."""
-    _require_no_window(bounds, options)
+    _require_no_window(key_bounds, options)
     query, key, value = _with_key_for_each_head(inputs)
+    causal = (
+        _CAUSAL_FROM_TOP_LEFT if key_bounds.cu_seqlens is bounds.cu_seqlens else _CAUSAL_FROM_BOTTOM_RIGHT
+    )
     # torch.compile cannot trace this kernel's backward pass with a scale of its own.
     if options.scale and not math.isclose(factor := options.scale * query.shape[3] ** 0.5, 1):
         query = query * factor
@@ -106,7 +128,7 @@ def efficient_attention(
         *(bounds.cu_seqlens, key_bounds.cu_seqlens),
         # A bucket has the run's longest length, and the backward pass refuses one above the row's tokens.
         *(min(bounds.longest, query.shape[1]), min(key_bounds.longest, key.shape[1])),
-        *(options.dropout, _CAUSAL_FROM_TOP_LEFT if options.causal else _NO_MASK, torch.is_grad_enabled()),
+        *(options.dropout, causal if options.causal else _NO_MASK, torch.is_grad_enabled()),
     )[0]
 
 

@@ -25,7 +25,7 @@ from abreast.tasks.objective import Objective
 from abreast.tasks.text_task import TextObjective
 
 _PROBED_EXAMPLES, _MEASURED_EXAMPLES = 4, 64
-_MOST_SIZES_KEPT = 2**20
+_MOST_SIZES_KEPT, _MOST_TOKENS_KEPT = 2**20, 2**24
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,9 @@ class Batching:
             return self.objective.size(self.example(unit))
         if (size := self._sizes.get(number := unit[0].number)) is None:
             size = self.objective.size(self.example((ExampleKey(0, number),)))
-            if len(self._sizes) < _MOST_SIZES_KEPT:
+            # A size that tells what its example shares holds the tokens.
+            most = _MOST_TOKENS_KEPT / size.tokens if size.shareable else _MOST_SIZES_KEPT
+            if len(self._sizes) < most:
                 self._sizes[number] = size
         return size
 

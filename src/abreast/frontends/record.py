@@ -43,7 +43,8 @@ class RunRecord:
     def finish(self, meter: Meter) -> None:
         summary = meter.summary(self._plan, self._batch_size, self._resumed_from)
         summary |= {"epochs": self._trainer.state.epoch, "batching": self._batching.description}
-        summary["train_tokens"] *= self._batching.counts_tokens
+        for name in ("train_tokens", "computed_tokens"):
+            summary[name] *= self._batching.counts_tokens
         self._by_rank = meter.by_rank()
         if self._is_first:
             self._folder.finish(summary | {"warnings": self._warnings.texts})

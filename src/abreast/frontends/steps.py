@@ -3,6 +3,7 @@
 import itertools
 import math
 import sys
+import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -93,7 +94,25 @@ class StepLoader(StepSource):
                 self._read_ahead(later)
             if (step := next(steps, None)) is None:
                 return
+            self._agree_on_sizes(step)
             yield step
+
+    def _agree_on_sizes(self, step: Step) -> None:
+        """Give all ranks the sizes that rank 0 read, or their splits would drop and repeat examples.
+
+        They differ where the data set draws from a generator of its own, which cannot be seeded by example.
+        """
+        ranks = self._engine.runner.ranks
+        if ranks.size == 1 or not self.batching.counts_tokens:
+            return
+        sizes = [example.size for example in step.examples]
+        checksum = 0
+        for size in sizes:
+            tokens = size.shareable.tokens if size.shareable else b""
+            checksum = zlib.crc32(repr(size[:3]).encode() + tokens, checksum)
+        if not ranks.agree_on(checksum):
+            for example, size in zip(step.examples, ranks.all_gather_object(sizes)[0], strict=True):
+                example.size = size
 
     def close(self) -> None:
         self._expected, self._ahead = deque(), iter(())

@@ -2,10 +2,12 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+
+from abreast.parallel.prefixes import PrefixOrder, Shareable
 
 MicroBatch = list[int]
 """The positions of a micro-batch's examples within the step."""
@@ -28,6 +30,8 @@ class ExampleSize(NamedTuple):
     """Whether micro-batches hold no padding. That is so for all examples or for none."""
     lockstep: bool = False
     """Whether the loss may call collectives, so that all ranks need equally many passes. Also all or none."""
+    shareable: Shareable | None = None
+    """Given for all examples where a micro-batch computes a shared prefix once."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Splitter:
 
     def split(self, sizes: Sequence[ExampleSize]) -> list[list[MicroBatch]]:
         """Return each rank's micro-batches, with the longest examples first. A rank may get none."""
+        if sizes and sizes[0].shareable and (tree := prefix_order(sizes)).is_worth_sharing:
+            return [self._pack_sharers(share) for share in self._assign_sharers(tree)]
         if sizes and sizes[0].unpadded:
             return self._split_unpadded(sizes)
         order = sorted(range(len(sizes)), key=lambda i: sizes[i][:2], reverse=True)
@@ -68,6 +74,34 @@ class Splitter:
             if all(sum(tokens[i] for i in part) <= self.budget_tokens for part in parts):
                 return alone + parts
             count += 1
+
+    def _assign_sharers(self, step: PrefixOrder) -> list[PrefixOrder]:
+        """Return each rank's examples. Of several ways to deal them out, that which ends soonest is taken.
+
+        Runs of neighbours repeat least, and single examples balance best.
+        """
+        if self.ranks == 1:
+            return [step]
+        ways = [step.even_runs(self.ranks)]
+        for groups, work in step.groupings() if len(step) > 1 else ():
+            shares = _assign_greedily(np.argsort(-work, kind="stable").tolist(), work.tolist(), self.ranks)
+            ways.append([[place for group in share for place in groups[group]] for share in shares])
+        dealt = ([step.select(share) for share in way] for way in ways)
+        return min(dealt, key=lambda shares: sorted((share.work for share in shares), reverse=True))
+
+    def _pack_sharers(self, share: PrefixOrder) -> list[MicroBatch]:
+        """Pack a rank's examples as runs of neighbours or, where that is less work, by their sizes."""
+        if len(share) < 2 or share.budget_tokens <= self.budget_tokens:
+            return [share.positions.tolist()] if len(share) else []
+        ways = [share.cheapest_runs(self.budget_tokens, self.fixed_cost)]
+        common = int(share.shared[1:].min())
+        if (room := int(self.budget_tokens - (1 - share.key_cost) * common)) > 0:
+            tokens = np.ceil(share.memory(common)).astype(int).clip(1).tolist()
+            largest_first = sorted(range(len(share)), key=tokens.__getitem__, reverse=True)
+            ways.append(replace(self, budget_tokens=room)._pack(largest_first, tokens))
+        packed = ([share.select(part) for part in way] for way in ways)
+        best = min(packed, key=lambda parts: sum(part.work + self.fixed_cost for part in parts))
+        return [part.positions.tolist() for part in sorted(best, key=lambda part: -part.budget_tokens)]
 
     def _cut(self, sizes: Sequence[ExampleSize], order: list[int], stride: int = 1) -> list[MicroBatch]:
         """The cheapest way to cut these examples, the longest first, into runs within the budget.
@@ -167,7 +201,16 @@ def _assign_greedily(positions: list[int], weights: Sequence[float], count: int)
     return bins
 
 
+def prefix_order(sizes: Sequence[ExampleSize]) -> PrefixOrder:
+    shareable = [size.shareable for size in sizes if size.shareable]
+    tokens = [size.tokens for size in sizes]
+    return PrefixOrder.of(shareable, tokens, [size.tokens + size.extra_cost for size in sizes])
+
+
 def padded_tokens(part: MicroBatch, sizes: Sequence[ExampleSize]) -> int:
+    """Return the tokens of the budget that a micro-batch takes."""
+    if sizes[part[0]].shareable:
+        return prefix_order([sizes[i] for i in part]).budget_tokens
     if sizes[part[0]].unpadded:
         return sum(sizes[i].tokens + sizes[i].decoder_tokens for i in part)
     return max(1, len(part) * _width(part, sizes))

@@ -75,7 +75,12 @@ class StepResult:
     @property
     def statistics(self) -> list[float]:
         """The sums of a task's own figures."""
-        return self._figures.read()[4:]
+        return self._figures.read()[4:-1]
+
+    @property
+    def computed_tokens(self) -> int:
+        """The tokens that went through the model, which a shared prefix does once in a micro-batch."""
+        return self.tokens - int(self._figures.read()[-1])
 
     def require_finite(self, precision: Precision) -> None:
         loss_scale = self._figures.read()[3]

@@ -144,6 +144,9 @@ def _step_time(layout: Layout, estimator: MemoryModel) -> float:
     hardware, weights, sharing = estimator.hardware, estimator.weights.everything, layout.context_parallel
     tokens = estimator.tokens_per_group(sharing) / sharing
     passes = max(1, tokens * sharing / layout.micro_batch_tokens)
+    if shared := estimator.shared_tokens(sharing):  # each further pass computes the prefix again
+        passes = max(1, (shared.largest - shared.prefix) / max(1, layout.micro_batch_tokens - shared.prefix))
+        tokens += (passes - 1) * shared.prefix
     # Summing all gradients and computing a token both grow with the model, so their ratio is the link's.
     exchange = 50 if not hardware.kind.is_gpu else 1300 if hardware.has_nvlink else 6000
     across = exchange * (_SLOWER_BETWEEN_NODES if hardware.nodes > 1 else 1)

@@ -7,19 +7,23 @@ memory aside for every sequence, or every row of its grid, to be as long as that
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from abreast.data import TokenStore
+from abreast.fast_paths.batch_layout import sequences_of, with_prefixes
 from abreast.fast_paths.sequence_bounds import GridPacking, grid_width
-from abreast.parallel.splitting import ExampleSize, Splitter
+from abreast.parallel.prefixes import LEAST_SHARED
+from abreast.parallel.splitting import ExampleSize, Splitter, padded_tokens, prefix_order
 
 TOKENS, SEQUENCES, PADDED_TOKENS, GRID_SLOTS = range(4)
 LOAD_SHAPE = 4, 2
 """A load has those four quantities, for the model or its encoder and for its decoder."""
 _SAMPLED_EXAMPLES = 1024
 _MOST_SAMPLED_STEPS, _MOST_SAMPLED_RANKS = 32, 4
+_MARGIN = 1.05
+"""Over the largest sampled micro-batch."""
 
 
 def load_of(lengths: np.ndarray, longest: np.ndarray, has_grid: bool) -> np.ndarray:
@@ -33,6 +37,22 @@ def load_of(lengths: np.ndarray, longest: np.ndarray, has_grid: bool) -> np.ndar
     return load
 
 
+class SharedTokens(NamedTuple):
+    """What the examples of a step share, if each rank runs all of its own in one micro-batch."""
+
+    prefix: float
+    """The tokens that one more micro-batch computes again."""
+    computed: float
+    """The share of the tokens that are computed."""
+    largest: int
+    """The tokens of the budget that the largest micro-batch takes."""
+
+    @property
+    def ample_budget(self) -> int:
+        """The budget beyond which too little more is shared to be worth the memory."""
+        return int(min(self.prefix / LEAST_SHARED, _MARGIN * self.largest))
+
+
 @dataclass(frozen=True)
 class LengthSample:
     """The lengths of a run's training examples, for finding the fullest micro-batches that it will have."""
@@ -44,20 +64,35 @@ class LengthSample:
     others: Sequence[Any] = ()
     """A sample of the other examples, where there is no store."""
     max_length: int | None = None
-    _loads: dict[Any, np.ndarray] = field(default_factory=dict)
+    key_cost: float | None = None
+    """That of the fast path `shared_prefixes`, if the run will use it."""
+    is_shuffled: bool = True
+    _loads: dict[Any, Any] = field(default_factory=dict)
 
     def cut_to(self, max_length: int) -> "LengthSample":
         return replace(self, max_length=max_length, _loads={})
 
     @functools.cached_property
-    def _examples(self) -> list[np.ndarray]:
-        """Each example's [sequences, sides] lengths. The first example is the longest."""
+    def without_sharing(self) -> "LengthSample":
+        return replace(self, key_cost=None, _loads={})
+
+    @functools.cached_property
+    def _examples(self) -> list[tuple[np.ndarray, ExampleSize]]:
+        """Each example's [sequences, sides] lengths, and its size. The first example is the longest."""
         examples = [] if self.longest is None else [self.longest, *self.others]
         if self.store is not None:
-            spread = np.linspace(0, len(self.store) - 1, _SAMPLED_EXAMPLES).astype(int).tolist()
+            last = len(self.store) - 1 if self.is_shuffled else min(len(self.store), _SAMPLED_EXAMPLES) - 1
+            spread = np.linspace(0, last, _SAMPLED_EXAMPLES).astype(int).tolist()
             indices = dict.fromkeys([int(self.store.lengths("input_ids").argmax()), *spread])
             examples += [self.store[index] for index in indices]
-        return [self._lengths(example) for example in examples]
+        return [(lengths := self._lengths(example), self._size(example, lengths)) for example in examples]
+
+    def _size(self, example: Any, lengths: np.ndarray) -> ExampleSize:
+        size = ExampleSize(int(lengths.sum()), unpadded=True)
+        if self.key_cost is None:
+            return size
+        cut = zip(sequences_of(example), lengths[:, 0], strict=True)
+        return with_prefixes(size, [{"input_ids": each["input_ids"][:n]} for each, n in cut], self.key_cost)
 
     def _lengths(self, example: Any) -> np.ndarray:
         if "lengths" in example:
@@ -69,25 +104,44 @@ class LengthSample:
         """Return the loads of the micro-batches of some steps. `replayed` ones are filled up for graphs."""
         ranks = min(ranks, _MOST_SAMPLED_RANKS)
         if (key := (budget, per_rank, ranks, has_grid, replayed)) not in self._loads:
-            batches = list(self._micro_batches(Splitter(ranks, budget, 0), per_rank * ranks))
-            self._loads[key] = (
+            parts = list(self._micro_batches(Splitter(ranks, budget, 0), per_rank * ranks))
+            batches = [np.concatenate([self._examples[index][0] for index in part]) for part in parts]
+            loads = self._loads[key] = (
                 _replayed_loads(batches, has_grid)
                 if replayed
                 else np.stack([load_of(batch, batch.max(0), has_grid) for batch in batches])
             )
+            if self.key_cost is not None:
+                sizes = [size for _, size in self._examples]
+                loads[:, TOKENS, 0] = [padded_tokens(part, sizes) + replayed for part in parts]
         return self._loads[key]
 
-    def _micro_batches(self, splitter: Splitter, batch_size: int) -> Iterator[np.ndarray]:
-        """Split random steps as the run will. Every other one has the longest example."""
-        examples, random = self._examples, np.random.default_rng(0)
-        sizes = [ExampleSize(int(each.sum()), unpadded=True) for each in examples]
-        steps = min(max(2, _SAMPLED_EXAMPLES // batch_size), _MOST_SAMPLED_STEPS, len(examples))
+    def shared_tokens(self, per_rank: int, ranks: int) -> SharedTokens | None:
+        """Measure what steps share. Return None if that is too little to shape the plan."""
+        if self.key_cost is None:
+            return None
+        if (key := (per_rank, ranks := min(ranks, _MOST_SAMPLED_RANKS))) not in self._loads:
+            parts = self._micro_batches(Splitter(ranks, 2**62, 0), min(per_rank * ranks, len(self._examples)))
+            trees = [prefix_order([self._examples[index][1] for index in part]) for part in parts]
+            saved = sum(tree.saved_tokens for tree in trees) / sum(tree.tokens.sum() for tree in trees)
+            prefix = sum(tree.shared.sum() for tree in trees) / max(1, sum(len(tree) - 1 for tree in trees))
+            largest = max(tree.budget_tokens for tree in trees)
+            self._loads[key] = SharedTokens(prefix, 1 - saved, largest) if saved > LEAST_SHARED else None
+        return self._loads[key]
+
+    def _micro_batches(self, splitter: Splitter, batch_size: int) -> Iterator[list[int]]:
+        """Split some steps as the run will. Every other one has the longest example."""
+        sizes, random = [size for _, size in self._examples], np.random.default_rng(0)
+        steps = min(max(2, _SAMPLED_EXAMPLES // batch_size), _MOST_SAMPLED_STEPS, len(sizes))
         for number in range(steps):
-            step = np.resize(random.permutation(len(examples)), batch_size).tolist()
+            order = random.permutation(len(sizes))
+            if not self.is_shuffled and self.key_cost is not None:  # neighbours may share most
+                order = np.roll(np.arange(len(sizes)), -order[0])
+            step = np.resize(order, batch_size).tolist()
             if number % 2 == 0 and 0 not in step:
                 step[0] = 0
             for share in splitter.split([sizes[index] for index in step]):
-                yield from (np.concatenate([examples[step[place]] for place in part]) for part in share)
+                yield from ([step[place] for place in part] for part in share)
 
 
 def _replayed_loads(batches: Sequence[np.ndarray], has_grid: bool) -> np.ndarray:

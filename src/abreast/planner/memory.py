@@ -9,6 +9,7 @@ from abreast.cluster.devices import DTYPES
 from abreast.options import Precision, Settings, StrategyName
 from abreast.parallel.layout import Layout
 from abreast.planner.hardware import GIB, Hardware, process_bytes
+from abreast.planner.loads import SharedTokens
 from abreast.planner.workload import ADAM_COPIES, NF4_BYTES, Weights, Workload
 from abreast.tasks.generation import GeneratingTask
 
@@ -95,7 +96,16 @@ class Estimator:
         return self.weights.trained_itemsize * self.weights.largest_trained
 
     def tokens_per_group(self, sharing: int) -> float:
-        return self.examples_per_group(sharing) * self.workload.mean_tokens
+        """Return the tokens of a step that `sharing` ranks compute, if one micro-batch holds them."""
+        shared = self.shared_tokens(sharing)
+        return (
+            self.examples_per_group(sharing) * self.workload.mean_tokens * (shared.computed if shared else 1)
+        )
+
+    def shared_tokens(self, sharing: int) -> SharedTokens | None:
+        """Ranks that share rows share no prefixes."""
+        per_rank, ranks = self.examples_per_group(1), self.hardware.devices
+        return self.workload.lengths.shared_tokens(per_rank, ranks) if sharing == 1 else None
 
     def context_unsupported_reason(self, sharing: int) -> str | None:
         return self.workload.context_unsupported_reason(self.hardware.kind, self.precision, sharing)
@@ -108,7 +118,10 @@ class Estimator:
         """Yield the token budgets worth trying, from an ample one down to the longest example alone."""
         width, stacks = self.workload.width, 2 if self.workload.lengths.has_decoder else 1
         ample = self.hardware.kind.ample_micro_batch_tokens * stacks * sharing
-        budget = min(ample, self.examples_per_group(sharing) * width, self.workload.most_tokens or ample)
+        most = self.workload.most_tokens or ample
+        if shared := self.shared_tokens(sharing):  # a prefix is shared only within a micro-batch
+            ample = max(min(ample, most, max(width, 2 * shared.largest)), shared.ample_budget)
+        budget = min(ample if shared else min(ample, most), self.examples_per_group(sharing) * width)
         while budget > width:
             yield budget
             budget = max(width, int(budget / math.sqrt(2)))
@@ -172,7 +185,8 @@ class Estimator:
         loads = None
         if timeline.follows_lengths:
             groups = self.hardware.devices // layout.context_parallel
-            loads = workload.lengths.loads(
+            lengths = workload.lengths
+            loads = (lengths if layout.context_parallel == 1 else lengths.without_sharing).loads(
                 layout.micro_batch_tokens,
                 most,
                 groups,
@@ -278,6 +292,9 @@ class UntracedEstimator:
 
     def tokens_per_group(self, sharing: int) -> float:
         return sharing
+
+    def shared_tokens(self, sharing: int) -> SharedTokens | None:
+        return None
 
     def context_unsupported_reason(self, sharing: int) -> str | None:
         return self.why_rows_stay_whole

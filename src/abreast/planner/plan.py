@@ -187,7 +187,9 @@ def make_plan(
     precision, why_precision, warnings = choose_precision(
         settings.precision, hardware.kind, model_type, dtype == DTYPES["bf16"]
     )
-    estimator = Estimator(workload, hardware, precision, batch_size)
+    estimator = Estimator(
+        workload.sharing_prefixes(hardware.kind, precision), hardware, precision, batch_size
+    )
     layout, fits = choose_layout(settings, estimator)
     layout = with_spare_memory_used(settings, estimator, layout, steps) if fits else layout
     memory, host_bytes = estimator.memory(layout), estimator.host_bytes(layout)

@@ -12,11 +12,13 @@ from abreast.options import Settings, StrategyName
 from abreast.parallel.layout import Layout
 from abreast.planner.choice import allowed_strategies, candidates, choose_layout
 from abreast.planner.hardware import Hardware, job_hardware
+from abreast.planner.loads import SharedTokens
 from abreast.planner.memory import SHARE_FOR_STATE, UntracedEstimator
 from abreast.planner.plan import gib
 from abreast.planner.workload import NF4_BYTES, Weights
 
 _BLOCKS_GATHERED = 2
+_MOST_TOKENS_FOR_SHARING = 16_384
 _LEAST_STATES = 6
 """The hidden states that a layer holds at once for each token, at the least."""
 
@@ -43,11 +45,12 @@ def layout_from_weights(model: nn.Module, settings: Settings, ranks: Ranks) -> L
 
 
 def inference_layout(
-    model: Any, settings: Settings, hardware: Hardware, longest: int = 0
+    model: Any, settings: Settings, hardware: Hardware, longest: int = 0, shared: SharedTokens | None = None
 ) -> tuple[Layout, str]:
     """For a model that does not train, return whole copies if they fit and otherwise shards, with the reason.
 
-    `model` may have no weights. `longest` is the tokens of the longest sequence that it will get.
+    `model` may have no weights. `longest` is the tokens of the longest sequence that it will get, and
+    `shared` is what its examples have in common.
     """
     weights = Weights.of(model)
     size, each = float(weights.nbytes), weights.nbytes / max(1, weights.everything.total)
@@ -72,11 +75,15 @@ def inference_layout(
     sharing = settings.context_parallel or 1
     if longest:
         _require_room_for_row(model, longest, sharing * (capacity - needs[strategy]))
-    budget = settings.micro_batch_tokens or next(estimator.budgets(strategy, sharing))
+    budget = next(estimator.budgets(strategy, sharing))
+    if shared and sharing == 1:  # a prefix is shared only within a micro-batch
+        most = max(2 * longest, _MOST_TOKENS_FOR_SHARING if strategy == "ddp" else 0)
+        budget = max(budget, min(shared.ample_budget, most))
+    budget = settings.micro_batch_tokens or budget
     spread = "sharded weights" if strategy == "fsdp" else "whole weights"
-    shared = f"; {sharing} devices share the tokens of each row" if sharing > 1 else ""
+    rows = f"; {sharing} devices share the tokens of each row" if sharing > 1 else ""
     layout = Layout(strategy, budget, cpu_offload=settings.cpu_offload, context_parallel=sharing)
-    return layout, f"{spread} {taken}{shared}"
+    return layout, f"{spread} {taken}{rows}"
 
 
 def _require_room_for_row(model: Any, longest: int, room: float) -> None:

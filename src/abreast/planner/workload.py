@@ -21,6 +21,7 @@ from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.choose import expected_fast_paths
 from abreast.fast_paths.context_parallel import ContextParallel
 from abreast.fast_paths.padded_batches import PackedRows
+from abreast.fast_paths.shared_prefixes import SharedPrefixes
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.models.lora import is_stock
 from abreast.options import Precision, Settings
@@ -243,6 +244,15 @@ class Workload:
             )
         return self._context_unsupported_reasons[key]
 
+    def sharing_prefixes(self, kind: DeviceKind, precision: Precision) -> "Workload":
+        """Return this workload with lengths that count a shared prefix as the run will."""
+        if SharedPrefixes not in self.task.allowed_fast_paths:
+            return self
+        model = self.build_model(precision) if self.is_loaded else self.model
+        key_cost = expected_key_cost(model, self.task, kind, precision)
+        lengths = replace(self.lengths, key_cost=key_cost, is_shuffled=self.settings.shuffle, _loads={})
+        return replace(self, lengths=lengths)
+
     def timeline(self, kind: DeviceKind, precision: Precision, layout: Layout) -> Timeline:
         if self.is_lora_estimate:  # frozen weights need no cast copies, as gathered ones do not
             layout = replace(layout, strategy="fsdp")
@@ -258,7 +268,8 @@ class Workload:
         is_shared = layout.context_parallel > 1
         example = self.shortened(max(width, 2)).longest if is_shared else self.longest
         # A model that fails on an unpadded row here will fail that trial too, and train padded.
-        for ruled_out in ((), (Unpadded,)):
+        # The trace runs copies of one example. What they would share, the budget counts by `key_cost`.
+        for ruled_out in ((SharedPrefixes,), (Unpadded,)):
             paths = FastPaths()
             try:
                 setup = setup_for(self.build_model(precision), copy.copy(self.task), kind, precision, layout)
@@ -302,6 +313,13 @@ def setup_for(model: Any, task: Any, kind: DeviceKind, precision: Precision, lay
     setup = Setup(model, kind, precision, layout, task, runs_user_code)
     task.prepare_model(setup)
     return setup
+
+
+def expected_key_cost(model: Any, task: Objective, kind: DeviceKind, precision: Precision) -> float | None:
+    """Return `SharedPrefixes.key_cost` for a model on the meta device, or None if it will share no prefix."""
+    setup = setup_for(model, copy.copy(task), kind, precision, Layout("ddp", 1))
+    path = expected_fast_paths(setup).get(SharedPrefixes)
+    return path.key_cost if path else None
 
 
 def _copies_in_8bit(model: nn.Module) -> float:

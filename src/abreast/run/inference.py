@@ -14,7 +14,9 @@ from abreast.checkpoints.locks import locked_folder, new_owner
 from abreast.cluster.devices import DTYPES, choose_precision
 from abreast.data import Table, TokenStore
 from abreast.data.table import quote_list
+from abreast.engine.passes import EXAMPLES_PER_RANK_AND_ROUND
 from abreast.errors import JobError, UsageError
+from abreast.fast_paths.shared_prefixes import SharedPrefixes
 from abreast.launcher import Interrupted, Launch, Nodes, explained, join_job, run_workers
 from abreast.launcher.workers.process import standby_bytes
 from abreast.notices import collected, logger, muted, warn_all
@@ -23,7 +25,9 @@ from abreast.options.resolution import without_training
 from abreast.options.settings import DataOptions, LaunchOptions
 from abreast.ownership.ledger import Ledger
 from abreast.planner.hardware import Hardware, find_hardware
+from abreast.planner.loads import LengthSample
 from abreast.planner.untraced import inference_layout
+from abreast.planner.workload import expected_key_cost
 from abreast.reporting.terminal import Terminal
 from abreast.run.agreement import common_hardware, require_same_inference
 from abreast.run.identity import DATA_SETTINGS
@@ -281,7 +285,14 @@ def prepare_inference(request: Request, hardware: Hardware, objects: UserObjects
         if source.adapter or (not source.checkpoint and task.config.dtype == DTYPES[precision]):
             model = replace(model, spec=replace(model.spec, loads_in_compute_dtype=True))
         longest = _longest_sequence(task, [stores[split] for split in request.splits])
-        layout, reason = inference_layout(model.on_meta(precision), settings, hardware, longest)
+        on_meta, shared = model.on_meta(precision), None
+        if SharedPrefixes in task.allowed_fast_paths:
+            key_cost = expected_key_cost(on_meta, task, hardware.kind, precision)
+            sample = LengthSample(
+                stores[request.splits[0]], None, False, key_cost=key_cost, is_shuffled=False
+            )
+            shared = sample.shared_tokens(EXAMPLES_PER_RANK_AND_ROUND, hardware.devices)
+        layout, reason = inference_layout(on_meta, settings, hardware, longest, shared)
     batch_size = (settings.batch_size_per_device or 0) * hardware.devices or settings.batch_size
     if source.identity.get("compute_loss") and not objects.compute_loss:
         logger.warning("The run had a compute_loss of its own. Without it, the loss is the task's.")

@@ -16,6 +16,8 @@ from abreast.fast_paths.batch_layout import joined
 from abreast.fast_paths.chunked_loss import ChunkedLoss
 from abreast.fast_paths.context_parallel import ContextParallel
 from abreast.fast_paths.padded_batches import LeftPaddedPrompts, PackedRows, SkipAttentionMask
+from abreast.fast_paths.shared_prefixes import SharedPrefixes
+from abreast.fast_paths.skip_unread_tokens import SkipUnreadTokens
 from abreast.options import Settings
 from abreast.tasks.examples import Example
 from abreast.tasks.generation import GeneratingTask
@@ -46,6 +48,8 @@ class CausalLMObjective(TokenObjective):
         SkipAttentionMask,
         PackedRows,
         ChunkedLoss,
+        SkipUnreadTokens,
+        SharedPrefixes,
         ContextParallel,
     )
 

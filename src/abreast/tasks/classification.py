@@ -11,6 +11,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from abreast.data import Table
 from abreast.errors import UsageError
 from abreast.fast_paths.batch_layout import Batch
+from abreast.fast_paths.shared_prefixes import SharedPrefixes
 from abreast.fast_paths.skip_unread_tokens import SkipUnreadTokens
 from abreast.parallel.splitting import ExampleSize
 from abreast.tasks.base import Evaluation, Evaluator, predicted_in_parts
@@ -32,7 +33,7 @@ class ClassificationObjective(TextObjective):
 
     name = "classification"
     padding_sides = ("right", "left")
-    allowed_fast_paths = (*COMMON_FAST_PATHS, SkipUnreadTokens)
+    allowed_fast_paths = (*COMMON_FAST_PATHS, SkipUnreadTokens, SharedPrefixes)
 
     @property
     def problem_type(self) -> str:

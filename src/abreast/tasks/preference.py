@@ -41,6 +41,7 @@ class DPOObjective(CausalLMObjective):
     """
 
     name = "dpo"
+    merges_targets = False
     sequence_roles = ("chosen", "rejected")
     statistics = ("reward_accuracy", "reward_margin")
     allowed_fast_paths = tuple(

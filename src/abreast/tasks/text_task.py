@@ -150,6 +150,8 @@ class TokenObjective(TextObjective):
 
     predicts_next_token: ClassVar[bool] = False
     """Whether a position predicts the next label rather than its own."""
+    merges_targets: ClassVar[bool] = True
+    """Whether the loss is a sum over the targets, in which a weight can stand for a target's copies."""
 
     def prepare_model(self, setup: Setup) -> None:
         super().prepare_model(setup)
@@ -166,7 +168,8 @@ class TokenObjective(TextObjective):
     def collate(self, examples: list[Example]) -> Batch:
         layout = self._lay_out(examples)
         labels = [sequence["labels"] for sequence in layout.sequences]
-        return layout.token_batch(labels, predicts_next=self.predicts_next_token)
+        batch = layout.token_batch(labels, predicts_next=self.predicts_next_token)
+        return batch.with_merged_targets() if self.merges_targets else batch
 
     def loss(self, model: Any, batch: Batch) -> tuple[torch.Tensor, Any]:
         return self._cross_entropy(model, batch, self.loss_options.label_smoothing_factor)

@@ -22,9 +22,12 @@ class Totals:
     loss: float = 0
     targets: float = 0
     statistics: list[float] = field(default_factory=list)
+    repeated_tokens: int = 0
+    """Those of `tokens` that needed no computing."""
 
     def add(self, result: StepResult, seconds: float) -> None:
         self.tokens += result.tokens
+        self.repeated_tokens += result.tokens - result.computed_tokens
         self.seconds += seconds
         self.loss += result.loss * result.targets
         self.targets += result.targets
@@ -89,6 +92,7 @@ class Meter(Hook):
             **asdict(engine.runner.layout),
             "fast_paths": engine.fast_paths,
             "train_tokens": self.totals.tokens,
+            "computed_tokens": self.totals.tokens - self.totals.repeated_tokens,
             "train_seconds": self.totals.seconds,
             "predicted_memory_bytes": plan.memory.total,
             "peak_memory_bytes": max(rank["peak_memory_bytes"] for rank in self.by_rank()),
