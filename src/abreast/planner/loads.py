@@ -126,7 +126,9 @@ class LengthSample:
             saved = sum(tree.saved_tokens for tree in trees) / sum(tree.tokens.sum() for tree in trees)
             prefix = sum(tree.shared.sum() for tree in trees) / max(1, sum(len(tree) - 1 for tree in trees))
             largest = max(tree.budget_tokens for tree in trees)
-            self._loads[key] = SharedTokens(prefix, 1 - saved, largest) if saved > LEAST_SHARED else None
+            self._loads[key] = (
+                SharedTokens(float(prefix), float(1 - saved), largest) if saved > LEAST_SHARED else None
+            )
         return self._loads[key]
 
     def _micro_batches(self, splitter: Splitter, batch_size: int) -> Iterator[list[int]]:
