@@ -26,7 +26,7 @@ from abreast.notices import logger
 from abreast.options import Precision
 
 _M_MMAP_THRESHOLD = -3
-SMALL_KERNEL_CACHES = {"LRU_CACHE_CAPACITY": "32", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32"}
+SMALL_KERNEL_CACHES = {"LRU_CACHE_CAPACITY": "96", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96"}
 """In bf16 a CPU keeps a kernel for each shape. At the usual 1,024, lengths that vary fill a gigabyte."""
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _memory_fractions = [1.0]

@@ -84,12 +84,17 @@ def differentiate_under(
     return func(*args, **kwargs)
 
 
+def cpu_has_amx() -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):  # from 2.11
+        return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+    return torch.cpu._is_amx_tile_supported()
+
+
 def cpu_has_bf16() -> bool:
     """Whether this CPU computes in bf16 rather than emulating it."""
     if hasattr(torch.cpu, "get_capabilities"):  # from 2.11
-        features = torch.cpu.get_capabilities()
-        return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16")) or cpu_has_amx()
+    return torch.cpu._is_avx512_bf16_supported() or cpu_has_amx()
 
 
 def tf32_in_use() -> tuple[bool, bool]:
@@ -233,6 +238,14 @@ def on_gradient(leaf: torch.Tensor, action: Callable[[], None]) -> ExitStack:
 def has_extra_gradient_hooks(weight: Any) -> bool:
     """Whether a weight has gradient hooks beside the one by which the strategy sees that it was used."""
     return len(weight._backward_hooks or ()) > 1 or bool(weight._post_accumulate_grad_hooks)
+
+
+def has_hooks(*modules: nn.Module) -> bool:
+    """Whether a call of one of the modules would run a hook."""
+    return any(
+        each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or each._backward_pre_hooks
+        for each in modules
+    )
 
 
 def is_in_func_transform() -> bool:

@@ -12,6 +12,7 @@ from abreast.fast_paths.chunked_loss import ChunkedLoss
 from abreast.fast_paths.compiled import Compiled
 from abreast.fast_paths.context_parallel import ContextParallel, refusal
 from abreast.fast_paths.cuda_graphs import CudaGraphs
+from abreast.fast_paths.fused_lora import FusedLora
 from abreast.fast_paths.fused_norms import FusedNorms
 from abreast.fast_paths.in_place_gradients import InPlaceEmbeddings, InPlaceGradients
 from abreast.fast_paths.padded_batches import (
@@ -44,6 +45,7 @@ ALL_PATHS: list[Candidate] = [
     SkipUnreadTokens(),
     SharedPrefixes(),
     FusedNorms(),
+    FusedLora(),
     InPlaceGradients(),
     InPlaceEmbeddings(),
     PerExampleDropout(),

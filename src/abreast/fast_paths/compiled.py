@@ -17,6 +17,7 @@ from abreast.data.store import cache_folder
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.chunked_loss import ChunkedLoss, chunk_cross_entropy
+from abreast.fast_paths.fused_lora import FusedLora
 from abreast.fast_paths.fused_norms import FusedNorms
 from abreast.fast_paths.in_place_gradients import InPlaceGradients
 from abreast.fast_paths.model_cache import once_per_model
@@ -28,7 +29,7 @@ from abreast.parallel.blocks import checkpointed_forward, find_blocks
 _SHORTEST_CPU_RUN_SECONDS, _SHORTEST_GPU_RUN_SECONDS = 600, 300
 """Compiling takes up to a minute, and is taken to save at least a tenth on a CPU and a fifth on a GPU."""
 _GPU_FLOPS, _CPU_FLOPS, _HOST_SECONDS_PER_BLOCK = 1e14, 1e11, 2e-3
-_REPLACED = SkipUnreadTokens, FusedNorms, InPlaceGradients
+_REPLACED = SkipUnreadTokens, FusedNorms, FusedLora, InPlaceGradients
 
 
 class Compiled(Candidate):

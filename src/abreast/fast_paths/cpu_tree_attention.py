@@ -11,18 +11,23 @@ import torch
 from torch import Tensor
 
 from abreast.compat.torch import cpu_flash_attention, cpu_flash_attention_backward
+from abreast.fast_paths import cpu_tiled_attention as tiled
 
 
 def attend_by_node(inputs: Sequence[Tensor], nodes: Tensor, scale: float | None) -> Tensor:
     """`inputs` are the [1, tokens, heads, width] queries, keys and values of the tree's row."""
-    return torch.ops.abreast.tree_attention.default(*inputs, nodes, scale)[0]
+    return torch.ops.abreast.tree_attention.default(*inputs, nodes, scale or inputs[0].shape[3] ** -0.5)[0]
 
 
 def _part(tensor: Tensor, start: int, stop: int) -> Tensor:
     return tensor[:, start:stop].transpose(1, 2)
 
 
-def _forward(query: Tensor, key: Tensor, value: Tensor, nodes: Tensor, scale: float | None) -> Any:
+def _forward(query: Tensor, key: Tensor, value: Tensor, nodes: Tensor, scale: float) -> Any:
+    if tiled.suits(query):
+        states, sums = tiled.forward(query, key, value, nodes, scale)
+        if tiled.has_small_scores(sums):
+            return states, sums
     states = query.new_zeros(*query.shape[:3], value.shape[3], dtype=torch.float32)
     sums = states.new_full(query.shape[:3], -torch.inf)
     for start, stop, end in nodes.tolist():
@@ -38,6 +43,8 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, nodes: Tensor, scale: fl
 def _backward(gradient: Tensor, states: Tensor, sums: Tensor, *arguments: Any) -> list[Tensor]:
     """Given the merged results, the kernel's backward pass gives exactly one node's part of the gradients."""
     query, key, value, nodes, scale = arguments
+    if tiled.suits(query) and tiled.has_small_scores(sums):
+        return tiled.backward(gradient, states, sums, query, key, value, nodes, scale=scale)
     for_query = query.new_zeros(query.shape, dtype=torch.float32)
     for_key, for_value = key.new_empty(key.shape), value.new_empty(value.shape)
     for start, stop, end in nodes.tolist():
@@ -72,7 +79,7 @@ def _differentiate(ctx: Any, gradient: Tensor, _: Any) -> tuple[Tensor | None, .
     return *torch.ops.abreast.tree_attention_backward(gradient, *ctx.saved_tensors, ctx.scale), None, None
 
 
-_ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor nodes, float? scale"
+_ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor nodes, float scale"
 _LIBRARY = torch.library.Library("abreast", "FRAGMENT")
 _LIBRARY.define(f"tree_attention({_ARGUMENTS}) -> (Tensor, Tensor)")
 _LIBRARY.define(

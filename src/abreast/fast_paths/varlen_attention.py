@@ -13,6 +13,7 @@ from abreast.compat.torch import (
     flash_attention_forward,
     masked_efficient_attention,
 )
+from abreast.fast_paths import cpu_tiled_attention
 from abreast.fast_paths.base import compute_dtype
 from abreast.fast_paths.cpu_attention import attend_as_one_operator, attend_by_length
 from abreast.fast_paths.cpu_tree_attention import attend_by_node
@@ -35,6 +36,13 @@ def varlen_attention(
     """
     dtype = compute_dtype(inputs[0])
     inputs = [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in inputs]
+    is_self_attention = bounds.cu_seqlens is key_bounds.cu_seqlens
+    if not inputs[0].is_cuda and bias is None and is_self_attention and _is_plain(inputs, bounds, options):
+        if bounds.tree is not None:
+            return attend_by_node(inputs, bounds.tree.nodes, options.scale)
+        if cpu_tiled_attention.suits(inputs[0]):  # each sequence is a tree of one node
+            ends = bounds.cu_seqlens.long()
+            return attend_by_node(inputs, torch.stack([ends[:-1], ends[1:], ends[1:]], 1), options.scale)
     if bounds.tree is not None:
         return _attend_in_tree(inputs, bounds, options, has_flash)
     if not inputs[0].is_cuda:
@@ -50,17 +58,19 @@ def varlen_attention(
     return (flash_attention if has_flash else efficient_attention)(inputs, bounds, key_bounds, options)
 
 
+def _is_plain(inputs: Sequence[torch.Tensor], bounds: SequenceBounds, options: AttentionOptions) -> bool:
+    """Whether attention is causal and nothing more."""
+    is_windowed = options.window and options.window < bounds.longest
+    return options.causal and not (options.dropout or is_windowed or inputs[1].shape[3] != inputs[2].shape[3])
+
+
 def _attend_in_tree(
     inputs: Sequence[torch.Tensor], bounds: SequenceBounds, options: AttentionOptions, has_flash: bool
 ) -> torch.Tensor:
     """Let each token attend to its path from the root. What a sequence adds to the row is its last tokens."""
     tree, whole = bounds.tree, bounds._replace(tree=None)
     assert tree is not None
-    if not inputs[0].is_cuda:
-        is_windowed = options.window and options.window < bounds.longest
-        if not (options.dropout or is_windowed or inputs[1].shape[3] != inputs[2].shape[3]):
-            return attend_by_node(inputs, tree.nodes, options.scale)
-    elif options.dropout and not has_flash:  # a grid needs a query for each key
+    if inputs[0].is_cuda and options.dropout and not has_flash:  # a grid needs a query for each key
         states = attend_in_grid([tree.gather(each) for each in inputs], whole, whole, None, options)
         return states.index_select(1, tree.own)
     return varlen_attention(tree.with_whole_keys(inputs), tree.row, whole, None, options, has_flash)
