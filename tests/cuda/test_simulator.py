@@ -273,25 +273,31 @@ def exchange():
 
     ranks = join_ranks()
     whole, part = torch.ones(100, device=ranks.device), torch.ones(50, device=ranks.device)
+    uneven = list(torch.ones_like(whole).split([70, 30]))
     calls = [
         lambda: dist.all_reduce(whole),
         lambda: dist.broadcast(whole, 0),
         lambda: dist.all_gather_into_tensor(whole, part),
         lambda: dist.reduce_scatter_tensor(part, whole),
         lambda: dist.all_to_all_single(torch.empty_like(whole), whole),
+        lambda: dist.reduce_scatter(uneven[ranks.rank], uneven),
+        lambda: dist.all_gather(uneven, uneven[ranks.rank]),
     ]
     figures = []
     for call in calls:
         with counted() as counts:
             call()
         figures.append((counts.collectives, counts.exchanged_bytes))
+    assert torch.cat(uneven).tolist() == [2] * 100
     return figures
 
 
 @pytest.mark.simulated
 @pytest.mark.two_gpus
 def test_collectives_count_the_bytes_that_pass_over_a_link(tmp_path):
-    assert on_ranks(2, tmp_path, exchange) == [[(1, 400), (1, 400), (1, 200), (1, 200), (1, 200)]] * 2
+    assert (
+        on_ranks(2, tmp_path, exchange) == [[(1, each) for each in (400, 400, 200, 200, 200, 280, 280)]] * 2
+    )
 
 
 @pytest.mark.parametrize("version", ["2.13.0", "2.13.0+cu130", "2.11.0+cpu"])

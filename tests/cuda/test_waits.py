@@ -9,11 +9,14 @@ import transformers
 from packaging.version import Version
 from support import tiny
 from support.running import attempt_for, job_for, on_ranks
+from torch import nn
 
+import abreast
 from abreast.cluster.devices import to_device
 from abreast.cluster.ranks import join_ranks
 from abreast.engine.gradient_cache import GradientCache
 from abreast.fast_paths.unpadded import Unpadded
+from abreast.parallel import buckets
 from abreast.run.objects import UserObjects
 from abreast.training.worker import TrainingRun
 
@@ -135,7 +138,95 @@ def exchange(splits):
     return results
 
 
+MATRIX = 16 * 16 * 4
+STACKS = {
+    "even": (8, 8, None),
+    "uneven": (3, 8, None),
+    "idle rank": (8, 1, None),
+    "watched": (8, 8, lambda: None),
+}
+"""The number of matrices, the batch size, and `before_update`."""
+
+
+def stack_of(count):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(count)))
+    return model, torch.randn(8, 16), lambda weights: torch.optim.Adam(weights, 0.01, eps=1e-4, fused=True)
+
+
+def steps_under_zero1(count, batch_size, before_update, is_simulated):
+    """Return the weights after three steps, and the counts of the last: at its first layer, and in all."""
+    if is_simulated:
+        from simulated_cuda.counting import counts_so_far
+    marks, (model, rows, optimizer) = [], stack_of(count)
+
+    def mark(*_):
+        if is_simulated:
+            marks.append(counts_so_far())
+
+    def loss(model, batch):
+        first = model[0](batch)
+        first.register_hook(mark)
+        return model[1:](first).sum(), len(batch)
+
+    options = {"strategy": "zero1", "batch_size": batch_size, "shuffle": False, "max_grad_norm": 0.01}
+    engine = abreast.Engine(model, optimizer=optimizer, loss=loss, collate=torch.stack, **options)
+    for epoch in range(3):
+        engine.begin_step(next(engine.steps(list(rows), epoch)))
+        marks.clear()
+        mark()
+        engine.backward()
+        engine.finish_step(before_update)
+        mark()
+    return [each.detach().cpu() for each in model.parameters()], [vars(each - marks[0]) for each in marks[1:]]
+
+
+def all_exchanges(is_simulated):
+    seen = {"representations": exchange([[[2, 0], [1]], [[], [1, 2, 0]], [[0, 1, 2], []]])}
+    with mock.patch.object(buckets, "_LEAST_BYTES", 4 * MATRIX):
+        return seen | {name: steps_under_zero1(*each, is_simulated) for name, each in STACKS.items()}
+
+
+@pytest.fixture(scope="module")
+def exchanged(tmp_path_factory, is_simulated):
+    return on_ranks(2, tmp_path_factory.mktemp("logs"), all_exchanges, is_simulated)
+
+
 @pytest.mark.two_gpus
-def test_ranks_exchange_representations_in_order_and_without_waiting(tmp_path):
-    splits = [[[2, 0], [1]], [[], [1, 2, 0]], [[0, 1, 2], []]]
-    assert on_ranks(2, tmp_path, exchange, splits) == [[[0, 8, 24]] * 3] * 2
+def test_ranks_exchange_representations_in_order_and_without_waiting(exchanged):
+    assert [rank["representations"] for rank in exchanged] == [[[0, 8, 24]] * 3] * 2
+
+
+@pytest.mark.two_gpus
+@pytest.mark.parametrize("name", STACKS)
+def test_zero1_leaves_every_rank_the_weights_of_a_plain_loop(exchanged, name):
+    count, batch_size, _ = STACKS[name]
+    model, rows, build = stack_of(count)
+    optimizer = build(model.parameters())
+    for _ in range(3):
+        optimizer.zero_grad()
+        (model(rows[:batch_size]).sum() / batch_size).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+    for rank in exchanged:
+        torch.testing.assert_close(rank[name][0], list(model.parameters()), atol=2e-5, rtol=0)
+
+
+@pytest.mark.simulated
+@pytest.mark.two_gpus
+@pytest.mark.parametrize(
+    ("name", "collectives", "matrices"),
+    [("even", 4, 8), ("uneven", 2, 4), ("idle rank", 4, 8), ("watched", 6, 12)],
+)
+def test_zero1_moves_each_weight_once_in_a_few_collectives(exchanged, name, collectives, matrices):
+    """Two more collectives sum three numbers: the loss with its targets, and the norm."""
+    for rank in exchanged:
+        counts = rank[name][1][-1]
+        assert (counts["collectives"], counts["exchanged_bytes"]) == (collectives + 2, matrices * MATRIX + 24)
+        assert not counts["wait_places"]
+
+
+@pytest.mark.simulated
+@pytest.mark.two_gpus
+def test_zero1_sends_the_last_layers_before_the_backward_pass_reaches_the_first(exchanged):
+    assert [rank["even"][1][-2]["exchanged_bytes"] for rank in exchanged] == [2 * MATRIX] * 2

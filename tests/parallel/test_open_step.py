@@ -13,8 +13,10 @@ from support import tiny
 from support.running import on_ranks
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, StepLR
+from torch.utils.checkpoint import checkpoint
 
 import abreast
+from abreast.parallel import buckets
 from abreast.parallel.splitting import ExampleSize
 
 pytestmark = pytest.mark.slow
@@ -124,7 +126,7 @@ class ThawsOnSchedule(Thaws):
 
 
 class Appends(Thaws):
-    strategies = ("ddp", "fsdp")
+    strategies = ("ddp", "fsdp", "zero1")
 
     def add(self, group):
         self.optimizer.param_groups[0]["params"] += group["params"]
@@ -184,7 +186,93 @@ class HasModes(Script):
         return ScheduleFree(list(parameters))
 
 
-SCRIPTS = [Watches, Freezes, Thaws, ThawsOnSchedule, Appends, Distils, DistilsWithSgd, HasModes]
+class Normalizing(torch.optim.Adagrad):
+    """It needs whole matrices, has state before its first step, and takes an argument that no group holds."""
+
+    def __init__(self, parameters, order):
+        super().__init__(parameters, 0.05, initial_accumulator_value=0.1)
+        self.order = order
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            if weight.grad is not None and weight.ndim == 2:
+                weight.grad.div_(torch.linalg.matrix_norm(weight.grad, self.order))
+        super().step()
+
+
+class OwnOptimizer(Freezes):
+    strategies = ("ddp", "zero1")
+
+    def build_optimizer(self, parameters):
+        return Normalizing(parameters, "nuc")
+
+
+class OddWeights(Script):
+    """One is in another type, one is laid out by columns, and one has a hook that needs all its gradient."""
+
+    strategies = ("ddp", "zero1")
+
+    def __init__(self, seed=0):
+        super().__init__(seed)
+        first, second, _ = self.model.layers
+        self.model.gain = nn.Parameter(torch.ones(6, dtype=torch.float64))
+        first.weight.data = first.weight.data.t()
+        second.weight.register_hook(lambda gradient: gradient / gradient.norm())
+
+    def loss(self, model, ids):
+        return ((model(ids) * model.gain).sum(-1).float() - ids % 3).square().sum(), ids.numel()
+
+
+class WatchesAlone(Script):
+    """Only rank 0 has a hook and an `after_update`."""
+
+    strategies = ("zero1",)
+
+    def __init__(self, seed=0):
+        super().__init__(seed)
+        if seed == 0:
+            self.after_update = lambda: self.seen.append(
+                [whole(each.weight.grad) for each in self.model.layers]
+            )
+
+    def begin(self, step):
+        if step == 3 and self.after_update:
+            self.after_update = None
+            self.model.layers[2].weight.register_hook(lambda gradient: self.seen.append(whole(gradient)))
+
+
+class PushesFrozen(Script):
+    """It gives a gradient to weights that autograd leaves alone."""
+
+    strategies = ("zero1",)
+
+    def __init__(self, seed=0):
+        super().__init__(seed)
+        self.model.layers[1].requires_grad_(False)
+
+    def build_optimizer(self, parameters):
+        return super().build_optimizer(self.model.parameters())
+
+    def before_update(self):
+        for weight in self.model.layers[1].parameters():
+            weight.grad = self.model.layers[0].bias.grad.expand_as(weight).clone()
+
+    def after_update(self):
+        self.model.layers[1].zero_grad()
+
+
+RESUMED = [
+    Freezes,
+    Thaws,
+    ThawsOnSchedule,
+    Appends,
+    Distils,
+    DistilsWithSgd,
+    HasModes,
+    OwnOptimizer,
+    OddWeights,
+]
+SCRIPTS = [Watches, WatchesAlone, PushesFrozen, *RESUMED]
 CASES = [(kind, strategy) for kind in SCRIPTS for strategy in kind.strategies]
 
 
@@ -262,8 +350,6 @@ def refusals(rank, size, folder):
     seen["not one of the sharded model's"] = refusal(lambda: engine_for(script, strategy="fsdp"))
     assert type(script.model.layers[0]) is nn.Linear
     seen["Use strategy ddp or fsdp"] = refusal(lambda: engine_for(HasModes(), strategy="zero1"))
-    script = Appends()
-    seen["zero1 cannot follow"] = refusal(lambda: fit(script, engine_for(script, strategy="zero1")))
     script = Thaws()
     script.model.embedding.half()
     seen["float16, such as embedding.weight"] = refusal(lambda: fit(script, engine_for(script)))
@@ -362,12 +448,38 @@ def in_lockstep():
     return seen | {"rows": torch.cat([ids for _, ids in parts]), "passes": passes}
 
 
+def divided(folder):
+    """Return the weights that this rank has state for, in a run and in one resumed from it."""
+    holders = []
+    for _ in range(2):
+        script = OwnOptimizer()
+        engine = engine_for(script, strategy="zero1")
+        engine.load_checkpoint(folder)
+        fit(script, engine, 1)
+        engine.save_checkpoint(folder)
+        holders.append(
+            [name for name, each in script.model.named_parameters() if each in engine.optimizer.state]
+        )
+        engine.close()
+    return holders
+
+
+def reentrant():
+    class Recomputes(Script):
+        def loss(self, model, ids):
+            return checkpoint(model.layers[0], model(ids), use_reentrant=True).sum(), ids.numel()
+
+    script = Recomputes()
+    fit(script, engine_for(script, strategy="zero1"), 1)
+
+
 def all_cases(folder, size):
     rank, seen = int(os.environ["RANK"]), {}
+    buckets._LEAST_BYTES = 1  # so that even this model has several
     for kind, strategy in CASES:
         script = kind(seed=rank)
         seen[kind.__name__, strategy] = fit(script, engine_for(script, strategy=strategy))
-    for kind in SCRIPTS[1:]:  # the first start stops halfway, and the second resumes under another strategy
+    for kind in RESUMED:  # the first start stops halfway, and the second resumes under another strategy
         script = kind(seed=rank)
         engine = engine_for(script, strategy=kind.strategies[-1 if size > 1 else 0])
         engine.load_checkpoint(folder / kind.__name__)
@@ -375,8 +487,12 @@ def all_cases(folder, size):
         engine.save_checkpoint(folder / kind.__name__)
     seen["refusals"], seen["closed"] = refusals(rank, size, folder / "unused"), closed(rank)
     seen["evaluations"] = [only_evaluates(rank, strategy) for strategy in STRATEGIES]
-    seen["lockstep"] = in_lockstep()
-    return seen if rank == 0 else {key: seen[key] for key in ("refusals", "evaluations", "lockstep")}
+    seen["lockstep"], seen["divided"] = in_lockstep(), divided(folder / f"divided-{size}")
+    if size > 1:  # last, since it may leave an exchange half done
+        seen["refusals"]["use_reentrant=False"] = refusal(reentrant)
+    return (
+        seen if rank == 0 else {key: seen[key] for key in ("refusals", "evaluations", "lockstep", "divided")}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -395,7 +511,7 @@ def test_a_script_ends_as_in_a_plain_loop(seen, size, kind, strategy):
     assert_same(seen[size][0][kind.__name__, strategy], plain(kind()))
 
 
-@pytest.mark.parametrize("kind", SCRIPTS[1:])
+@pytest.mark.parametrize("kind", RESUMED)
 def test_a_resumed_script_ends_as_an_unbroken_one(seen, kind):
     expected = plain(kind())
     assert_same(seen[1][0][kind.__name__, "resumed"], expected | {"norms": expected["norms"][3:]})
@@ -426,6 +542,12 @@ def test_an_engine_without_an_optimizer_evaluates_the_model_of_rank_0(seen, size
     script = Script()
     expected = torch.div(*script.loss(script.model, torch.stack(ROWS[:4]))).item()
     assert [rank["evaluations"] for rank in seen[size]] == [pytest.approx([expected] * 3)] * size
+
+
+def test_under_zero1_each_weight_has_its_state_on_one_rank(seen):
+    for shares in zip(*(rank["divided"] for rank in seen[3]), strict=True):
+        assert all(shares)
+        assert sorted(name for share in shares for name in share) == sorted(dict(Net().named_parameters()))
 
 
 def test_ranks_in_lockstep_make_equally_many_passes_and_keep_the_order(seen):

@@ -19,13 +19,13 @@ pytestmark = pytest.mark.slow
 
 
 def observe():
-    def build(precision="fp32", gain=1.0, micro_batch_tokens=100):
+    def build(precision="fp32", gain=1.0, micro_batch_tokens=100, strategy="ddp"):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
 
         class Given(Engine):  # so that fp16 runs on a CPU too
             def _choose_execution(self, model, trains):
-                return ExecutionConfig(precision, Layout("ddp", micro_batch_tokens), FastPaths())
+                return ExecutionConfig(precision, Layout(strategy, micro_batch_tokens), FastPaths())
 
         return model, Given(
             model,
@@ -46,6 +46,9 @@ def observe():
     for precision in ("fp32", "bf16", "fp16"):
         _, engine = build(precision)
         seen[precision] = [(result.loss, result.grad_norm) for result in run(engine, 8)]
+
+    _, engine = build("fp16", strategy="zero1")
+    seen["fp16 under zero1"] = [(result.loss, result.grad_norm) for result in run(engine, 8)]
 
     _, engine = build()
     steps = [step for epoch in range(8) for step in engine.steps(rows, epoch)]
@@ -93,6 +96,11 @@ def test_fp16_skips_steps_until_its_scale_fits_and_then_follows_fp32(seen):
     taken = [figures for figures in seen["fp16"] if math.isfinite(figures[1])]
     assert 24 < len(taken) < 32
     torch.testing.assert_close(taken, seen["fp32 without the skipped steps"], rtol=0.01, atol=0)
+
+
+def test_zero1_skips_the_same_steps(seen):
+    ours, theirs = (torch.tensor(seen[name]).nan_to_num(-1, -1) for name in ("fp16 under zero1", "fp16"))
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=0)
 
 
 def test_gradients_are_exchanged_once_a_step_however_many_micro_batches(seen):

@@ -82,7 +82,7 @@ def log_steps(folder: Path) -> None:
 
 
 def _after_each_step(receive: Callable[[Counts], None]) -> ExitStack:
-    """Return a context whose end removes the hooks. ZeRO's step holds another optimizer's."""
+    """Return a context whose end removes the hooks. A wrapper's step holds another optimizer's."""
     last, outermost = counts_so_far(), None
 
     def before(optimizer: torch.optim.Optimizer, *_: object) -> None:

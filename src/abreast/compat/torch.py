@@ -36,6 +36,9 @@ flash_attention_forward = torch.ops.aten._flash_attention_forward
 efficient_attention_forward = torch.ops.aten._efficient_attention_forward
 masked_efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 to_copy = torch.ops.aten._to_copy.default
+# The second names are those of older releases.
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _c10d: Any = dist.distributed_c10d
 _TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "tags_to_pg", "pg_to_tag")
 _UNUSED_TAG = 2**30
@@ -228,6 +231,22 @@ def on_gradient(leaf: torch.Tensor, action: Callable[[], None]) -> ExitStack:
         hooks.enter_context(node.register_hook(lambda _, given: None if given[0] is None else action()))
         hooks.callback(lambda: node)
     return hooks
+
+
+def after_accumulation(leaf: torch.Tensor, action: Callable[[], None]) -> ExitStack:
+    """Call `action` whenever autograd has visited `leaf`, even with None, until the result is closed."""
+    hooks = ExitStack()
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+    hooks.enter_context(node.register_hook(lambda *_: action()))
+    hooks.callback(lambda: node)  # the leaf does not keep it alive
+    return hooks
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Copy each source to its target, on a GPU in a few launches."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def has_extra_gradient_hooks(weight: Any) -> bool:

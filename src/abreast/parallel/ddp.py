@@ -1,6 +1,7 @@
-"""DDP, in which each rank holds the full model and the gradients are all-reduced once a step."""
+"""Each rank holds the full model. Under DDP, the gradients are all-reduced once a step."""
 
 import functools
+from abc import abstractmethod
 from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
@@ -24,10 +25,10 @@ from abreast.parallel.strategy import (
 )
 
 
-class _Anchor(torch.autograd.Function):
+class Anchor(torch.autograd.Function):
     """Ties parameters into a loss's graph without giving them a gradient.
 
-    DDP waits until autograd has visited every parameter. Anchored, it visits those that the model skipped
+    A bucket waits until autograd has visited its parameters. Anchored, it visits those that the model skipped
     too, so no search for unused parameters is needed.
     """
 
@@ -41,25 +42,24 @@ class _Anchor(torch.autograd.Function):
         return gradient, *[None] * ctx.parameters
 
 
-class DDPStrategy(Strategy):
-    _ddp: DistributedDataParallel | None = None
-    """There is none while no weight of the model trains."""
+class ReplicatedStrategy(Strategy):
+    """What DDP and ZeRO-1 share: whole weights, whose gradients are views of a few flat buffers."""
 
     def _distribute(self, layout: Layout, precision: Precision) -> None:
-        self._exchanging = False
-        self._buckets: dict[int, torch.Tensor] = {}
+        self._buffers: list[torch.Tensor] = []
+        """There are none while no weight of the model trains."""
         self._gradients: list[Any] = []
-        """The buffer of each of `parameters`. Those of the model are views of the buckets."""
+        """That of each of `parameters`. Those of the model are views of the buffers."""
         self._in_model: list[nn.Parameter] = []
         WeightTable(self.model).require_same_on_all(self.ranks)
         self.model.to(self.ranks.device)
         self.ranks.barrier()  # moving the model reads its weights from disk, at each rank's own pace
         self._broadcast([*self.model.parameters(), *self.model.buffers()])
 
-    def _broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
+    def _broadcast(self, tensors: Iterable[torch.Tensor], source: int = 0) -> None:
         for tensor in tensors if self.ranks.size > 1 else ():
             dense = tensor.data.contiguous()
-            dist.broadcast(as_collective_dtype(dense), 0)
+            dist.broadcast(as_collective_dtype(dense), source)
             if not tensor.is_contiguous():
                 tensor.data.copy_(dense)
 
@@ -71,41 +71,29 @@ class DDPStrategy(Strategy):
         self._broadcast(added)
         self._in_model = [weight for weight in self.model.parameters() if weight.requires_grad]
         if self._in_model:
-            self._wrap_in_ddp()
+            self._buffers = self._make_buckets()
         for weight in self.outside:
             weight.grad = torch.zeros_like(weight, memory_format=torch.contiguous_format)
         self._gradients = [weight.grad for weight in self.parameters]
         for weight in self.parameters:
             self._watch(weight, weight)
 
+    @abstractmethod
+    def _make_buckets(self) -> list[torch.Tensor]:
+        """Give the model's trainable weights zero gradients, and return the buffers that those lie in."""
+
+    @abstractmethod
+    def _free_buckets(self) -> None: ...
+
     def _free_gradients(self) -> bool:
-        """Take DDP, the hooks and the gradients off the weights. Return whether there was a DDP."""
+        """Take the buckets, the hooks and the gradients off the weights. Return whether it had buckets."""
         self._hooks.close()
-        ddp, self._ddp, self._buckets, self._gradients = self._ddp, None, {}, []
-        if ddp is not None:
-            remove_ddp_hooks(ddp)
+        if had_buckets := bool(self._buffers):
+            self._free_buckets()
+        self._buffers, self._gradients = [], []
         for weight in self.table.names:
             weight.grad = None
-        return ddp is not None
-
-    def _wrap_in_ddp(self) -> None:
-        """Also has DDP lay out its buckets now, with the gradients as views of them.
-
-        Left alone it does so in the second step, holding a second copy of the gradients until then, and
-        summing in another order than a resumed run would.
-        """
-        self._ddp = ddp_without_broadcasts(ForwardWrapper(self.model), gradient_as_bucket_view=True)
-        self._ddp.register_comm_hook(None, self._sum_bucket)
-        self._exchanging = False
-        for _ in range(2):
-            self.model.zero_grad(set_to_none=True)
-            self._buckets.clear()
-            with torch.enable_grad():
-                self._ddp(self._visit_in_reverse).backward()
-        self._exchanging = self.ranks.size > 1
-
-    def _visit_in_reverse(self, _: nn.Module) -> torch.Tensor:
-        return functools.reduce(_Anchor.apply, self._in_model, torch.zeros((), device=self.ranks.device))
+        return had_buckets
 
     def _build_optimizer(self, factory: OptimizerFactory) -> torch.optim.Optimizer:
         optimizer = super()._build_optimizer(factory)
@@ -125,6 +113,51 @@ class DDPStrategy(Strategy):
             if parameter.grad is not gradient:
                 parameter.grad = gradient
 
+    def close(self, *, gather: bool = True) -> None:
+        if self.trains and not self.is_closed:
+            self._free_gradients()
+        super().close()
+
+    def gradient_norm(self) -> torch.Tensor:
+        return nn.utils.get_total_norm([p.grad for p in self._in_model if p.grad is not None])
+
+    def clear_gradients(self) -> None:
+        # The buffers are zeroed in place, since new gradients would be second copies beside them.
+        for buffer in [*self._buffers, *self._gradients[len(self._in_model) :]]:
+            buffer.zero_()
+        self._attach_gradients()
+        self._used.clear()
+
+
+class DDPStrategy(ReplicatedStrategy):
+    _ddp: DistributedDataParallel | None = None
+    _exchanging = False
+
+    def _make_buckets(self) -> list[torch.Tensor]:
+        """Has DDP lay out its buckets now.
+
+        Left alone it does so in the second step, holding a second copy of the gradients until then, and
+        summing in another order than a resumed run would.
+        """
+        self._ddp = ddp_without_broadcasts(ForwardWrapper(self.model), gradient_as_bucket_view=True)
+        self._ddp.register_comm_hook(None, self._sum_bucket)
+        self._exchanging = False
+        for _ in range(2):
+            self.model.zero_grad(set_to_none=True)
+            self._buckets: dict[int, torch.Tensor] = {}
+            with torch.enable_grad():
+                self._ddp(self._visit_in_reverse).backward()
+        self._exchanging = self.ranks.size > 1
+        return list(self._buckets.values())
+
+    def _free_buckets(self) -> None:
+        assert self._ddp is not None
+        remove_ddp_hooks(self._ddp)
+        self._ddp, self._buckets = None, {}
+
+    def _visit_in_reverse(self, _: nn.Module) -> torch.Tensor:
+        return functools.reduce(Anchor.apply, self._in_model, torch.zeros((), device=self.ranks.device))
+
     def _sum_bucket(self, _: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         if self._exchanging:
             if bucket.is_last():  # this rank has nothing more to compute
@@ -142,7 +175,7 @@ class DDPStrategy(Strategy):
             return
         exchanges = last and self._exchanging
         with nullcontext() if exchanges else self._ddp.no_sync():
-            total = self._ddp(lambda model: _Anchor.apply(loss(model), *self._in_model))
+            total = self._ddp(lambda model: Anchor.apply(loss(model), *self._in_model))
             self.in_collective = exchanges
             total.backward()
             self.in_collective = False
@@ -151,20 +184,5 @@ class DDPStrategy(Strategy):
     def exchange(self) -> None:
         if self._exchanging:
             with self.waiting.running():
-                for bucket in self._buckets.values():
+                for bucket in self._buffers:
                     dist.all_reduce(bucket)
-
-    def close(self, *, gather: bool = True) -> None:
-        if self.trains and not self.is_closed:
-            self._free_gradients()
-        super().close()
-
-    def gradient_norm(self) -> torch.Tensor:
-        return nn.utils.get_total_norm([p.grad for p in self._in_model if p.grad is not None])
-
-    def clear_gradients(self) -> None:
-        # The buffers are zeroed in place, since new gradients would be second copies beside them.
-        for buffer in [*self._buckets.values(), *self._gradients[len(self._in_model) :]]:
-            buffer.zero_()
-        self._attach_gradients()
-        self._used.clear()

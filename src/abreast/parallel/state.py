@@ -40,11 +40,13 @@ def trained_tensors(strategy: Strategy, toggled: Iterable[str] = ()) -> Tensors:
 
 def local_state(strategy: Strategy) -> tuple[Tensors, OptimizerIndex]:
     """Return the tensors that this rank is to write, and the index of all ranks' optimizer state."""
-    ranks, local, names = strategy.ranks, strategy.local_optimizer, strategy.table.names
+    ranks, names = strategy.ranks, strategy.table.names
     state: Tensors = {}
     index: OptimizerIndex = {}
     seen: set[int] = set()
-    for weight, entries in local.state.items():
+    for weight, entries in strategy.optimizer.state.items():
+        if not strategy.owns(weight):  # reading `optimizer.state[weight]` leaves an empty entry
+            continue
         described = index[names[weight]] = {}
         for key, value in entries.items():
             if not isinstance(value, torch.Tensor):
@@ -60,11 +62,11 @@ def local_state(strategy: Strategy) -> tuple[Tensors, OptimizerIndex]:
                 seen.add(id(value))
 
     everywhere, only_here = trained_tensors(strategy), {}
-    if local is strategy.optimizer:
-        everywhere |= state
-    else:
+    if strategy.divides_state:
         only_here = state
         index = {name: entry for part in ranks.all_gather_object(index) for name, entry in part.items()}
+    else:
+        everywhere |= state
     loads = [0] * ranks.size
     for name, tensor in sorted(everywhere.items(), key=lambda item: (-item[1].numel(), item[0])):
         writer = ranks.rank
@@ -96,12 +98,12 @@ def load_full_state_dict(strategy: Strategy, weights: Mapping[str, torch.Tensor]
 
 
 def restore(strategy: Strategy, index: OptimizerIndex, read_into: Callable[[Tensors], None]) -> None:
-    local, names = strategy.local_optimizer, strategy.table.names
-    tensors, saved = trained_tensors(strategy), local.state_dict()
-    weights = [weight for group in local.param_groups for weight in group["params"]]
+    optimizer, names = strategy.optimizer, strategy.table.names
+    tensors, saved = trained_tensors(strategy), optimizer.state_dict()
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     for number, weight in enumerate(weights):
         # A parameter that no step has used has no state.
-        for key, entry in index.get(names[weight], {}).items():
+        for key, entry in index.get(names[weight], {}).items() if strategy.owns(weight) else ():
             if "shape" not in entry:
                 value = torch.tensor(entry["tensor"]) if "tensor" in entry else entry["number"]
             else:
@@ -113,4 +115,4 @@ def restore(strategy: Strategy, index: OptimizerIndex, read_into: Callable[[Tens
                 tensors[f"optimizer.{names[weight]}.{key}"] = value
             saved["state"].setdefault(number, {})[key] = value
     read_into(tensors)
-    local.load_state_dict(saved)
+    optimizer.load_state_dict(saved)

@@ -53,6 +53,8 @@ class Strategy(ABC):
     """Whether peers may now be waiting in a collective that an error on this rank would leave half done."""
     averaged_over = 1
     """The number by which the strategy has already divided the summed gradients."""
+    divides_state = False
+    """Whether each weight's optimizer state is on one rank only."""
 
     def __init__(
         self,
@@ -128,8 +130,12 @@ class Strategy(ABC):
 
     @property
     def local_optimizer(self) -> torch.optim.Optimizer:
-        """The optimizer that holds this rank's state. Under ZeRO-1, `optimizer` is a wrapper around it."""
+        """The optimizer, which holds this rank's state."""
         return self.optimizer
+
+    def owns(self, weight: torch.Tensor) -> bool:
+        """Whether this rank updates the weight, or a shard of it, and holds the state for that."""
+        return True
 
     def follow_changes(self) -> None:
         """Go on with the weights that are now trainable, and those that the optimizer now holds."""
@@ -206,7 +212,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def backward(self, loss: ModelFunction, *, last: bool) -> None:
-        """Add the gradient of `loss`. After the last call, the model's gradients are sums over all ranks."""
+        """Add the gradient of `loss`. After the last call, those that a rank owns are sums over all ranks."""
 
     def exchange(self) -> None:
         """Sum the model's gradients in the place of a last backward pass. No rank in `lockstep` skips one."""
@@ -215,6 +221,13 @@ class Strategy(ABC):
     def sum_outside_gradients(self) -> None:
         for weight in self.outside if self.ranks.size > 1 else ():
             dist.all_reduce(weight.grad)
+
+    def show_gradients(self, *, before: bool, after: bool) -> None:  # noqa: B027 (most always show them)
+        """Get ready for the user's code to read every gradient, before the optimizer's step or after it."""
+
+    def step_optimizer(self) -> None:
+        """Update the weights on all ranks."""
+        self.optimizer.step()
 
     def close(self, *, gather: bool = True) -> None:
         """Leave the model a plain one. Without `gather`, no other rank is needed."""
@@ -230,7 +243,7 @@ class Strategy(ABC):
     def clear_gradients(self) -> None: ...
 
 
-# The classes are imported on first use, since torch's FSDP and ZeRO modules are slow to import.
+# The classes are imported on first use, since torch's FSDP is slow to import.
 _STRATEGIES = {
     "ddp": "abreast.parallel.ddp:DDPStrategy",
     "zero1": "abreast.parallel.zero1:Zero1Strategy",

@@ -110,7 +110,8 @@ def apply_gradients(
 
     `before` and `after` are called around the optimizer's step, and see the divided and clipped gradients.
     """
-    local = strategy.local_optimizer
+    optimizer = strategy.optimizer
+    strategy.show_gradients(before=bool(before), after=bool(after))
     norm = strategy.gradient_norm().to(divisor) / divisor
     outside: list[Any] = [weight.grad for weight in strategy.outside]
     if outside:  # they are no part of the norm, but an overflow in them must skip the step too
@@ -121,21 +122,23 @@ def apply_gradients(
         for gradient in outside:  # which are not clipped
             gradient.mul_(excess)
     divisor = divisor.to(strategy.parameters[0].device)  # which is the CPU under offload
-    is_fused = isinstance(local, torch.optim.Adam) and all(group["fused"] for group in local.param_groups)
+    is_fused = isinstance(optimizer, torch.optim.Adam) and all(
+        each["fused"] for each in optimizer.param_groups
+    )
     with _without_gradients([p for p, used in zip(strategy.parameters, was_used, strict=True) if not used]):
         if before or after or not is_fused:  # otherwise the optimizer's kernel divides
             for parameter in strategy.parameters:
-                if parameter.grad is not None:
+                if parameter.grad is not None and (before or after or strategy.owns(parameter)):
                     parameter.grad.div_(divisor)
             divisor = torch.ones_like(divisor) if is_fused else divisor
         if before:
             before()
-        learning_rate = float(strategy.optimizer.param_groups[0]["lr"] or 0)
+        learning_rate = float(optimizer.param_groups[0]["lr"] or 0)
         if is_fused:
-            with fused_grad_scale(local, divisor, found_inf=~norm.isfinite()):
-                strategy.optimizer.step()
+            with fused_grad_scale(optimizer, divisor, found_inf=~norm.isfinite()):
+                strategy.step_optimizer()
         elif norm.isfinite():
-            strategy.optimizer.step()
+            strategy.step_optimizer()
         if after:
             after()
     return norm, learning_rate

@@ -2,6 +2,7 @@
 #pragma once
 #include <pybind11/chrono.h>
 
+#include <algorithm>
 #include <set>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
@@ -132,9 +133,33 @@ struct Nccl final : Backend {
     return done(gloo->reduce(twins, summing(options)), tensors[0].nbytes(), tensors, options.reduceOp);
   }
 
+  static bool is_uneven(const Tensors& parts) {
+    return std::any_of(parts.begin(), parts.end(), [&](auto& one) { return one.sizes() != parts[0].sizes(); });
+  }
+
+  // For parts of different sizes, torch has NCCL run one reduce or broadcast for each rank, as one group.
+  // Each of them leaves one link of the ring idle, so the busiest link carries all but the smallest part.
+  static int64_t all_but_smallest(const Tensors& parts) {
+    int64_t total = 0, smallest = parts[0].nbytes();
+    for (auto& each : parts) total += each.nbytes(), smallest = std::min<int64_t>(smallest, each.nbytes());
+    return total - smallest;
+  }
+
   WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                     const AllgatherOptions& options) override {
     BelowDispatch below;
+    if (is_uneven(outputs[0])) {
+      Tensors parts = host(outputs[0]);
+      TORCH_CHECK_VALUE(inputs[0].numel() == parts[rank_].numel(),
+                        "Tensor input and output of _broadcast_oop must have the same number of elements");
+      parts[rank_].copy_(host(inputs[0]).clone());
+      WorkPtr work;
+      for (int root = 0; root < size_; root++) {
+        Tensors one{parts[root]};
+        (work = gloo->broadcast(one, {.rootRank = root}))->wait();
+      }
+      return done(work, all_but_smallest(parts), outputs[0]);
+    }
     auto to = host(outputs);
     auto from = host(inputs);
     return done(gloo->allgather(to, from, options), inputs[0].nbytes() * (size_ - 1), outputs[0]);
@@ -152,6 +177,21 @@ struct Nccl final : Backend {
                                           const AllgatherOptions& options) override {
     for (size_t i = 0; i < inputs.size(); i++) _allgather_base(outputs[i], inputs[i], options);
     return c10::make_intrusive<Done>(outputs);
+  }
+
+  WorkPtr reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                         const ReduceScatterOptions& options) override {
+    BelowDispatch below;
+    Tensors parts = host(inputs[0], is_uneven(inputs[0]));
+    TORCH_CHECK_VALUE(outputs[0].numel() == parts[rank_].numel(),
+                      "Tensor input and output of _reduce_oop must have the same number of elements");
+    WorkPtr work;
+    for (int root = 0; root < size_; root++) {
+      Tensors one{parts[root].clone()};  // gloo writes to it on every rank
+      (work = gloo->reduce(one, {.reduceOp = summing(options).reduceOp, .rootRank = root}))->wait();
+      if (root == rank_) host(outputs[0]).copy_(one[0]);
+    }
+    return done(work, all_but_smallest(parts), outputs, options.reduceOp);
   }
 
   WorkPtr _reduce_scatter_base(Tensor& output, Tensor& input, const ReduceScatterOptions& options) override {
