@@ -170,14 +170,17 @@ def steps_under_zero1(count, batch_size, before_update, is_simulated):
         return model[1:](first).sum(), len(batch)
 
     options = {"strategy": "zero1", "batch_size": batch_size, "shuffle": False, "max_grad_norm": 0.01}
-    engine = abreast.Engine(model, optimizer=optimizer, loss=loss, collate=torch.stack, **options)
+    engine = abreast.Engine(
+        model, optimizer=optimizer, loss=loss, collate=torch.stack, micro_batch_tokens=2, **options
+    )
     for epoch in range(3):
         engine.begin_step(next(engine.steps(list(rows), epoch)))
         marks.clear()
         mark()
         engine.backward()
-        engine.finish_step(before_update)
+        result = engine.finish_step(before_update)
         mark()
+        assert result.grad_norm > 0.01  # reading it also spares the next step the wait for this one
     return [each.detach().cpu() for each in model.parameters()], [vars(each - marks[0]) for each in marks[1:]]
 
 

@@ -33,10 +33,10 @@ def test_a_few_buckets_move_about_what_an_all_reduce_does(name, ranks):
     placed = [(id(each), rank) for parts in layout for rank, part in enumerate(parts) for each in part]
     assert sorted(placed) == sorted((id(weight), owners[weight]) for weight in weights)
     assert max(loads) <= 1.05 * max(total / ranks, weights[0].nbytes)
-    assert 2 < len(buckets) <= 16
+    assert 2 <= len(buckets) <= 16
     assert weights[0] in buckets[-1].gradients
     assert sum(each.buffer.nbytes for each in buckets) <= 1.016 * total
-    assert moved <= (1.02 if ranks == 2 else 1.15) * total * (ranks - 1) / ranks
+    assert moved <= (1.02 if ranks == 2 else 1.1) * total * (ranks - 1) / ranks
 
 
 def test_gradients_are_aligned_views_that_are_laid_out_as_their_weights():

@@ -51,7 +51,10 @@ def cut_into_buckets(
 
 
 def _cut(queues: list[deque[torch.Tensor]], least: int) -> Iterator[Parts]:
-    """Add to a bucket's shortest part until the parts are even, or the bucket too large to wait for that."""
+    """Add to a bucket's shortest part until the parts are even, or the bucket is too large to wait for that.
+
+    Even parts keep all links busy. But the last bucket, which has the embeddings, overlaps with nothing.
+    """
     while any(queues):
         parts: Parts = [[] for _ in queues]
         sizes = [0] * len(queues)
@@ -59,7 +62,7 @@ def _cut(queues: list[deque[torch.Tensor]], least: int) -> Iterator[Parts]:
             rank = min(waiting, key=sizes.__getitem__)
             parts[rank].append(queues[rank].popleft())
             sizes[rank] += _room(parts[rank][-1])
-            if sum(sizes) >= (least if _are_nearly_even(sizes) else 2 * max(least, *sizes)):
+            if sum(sizes) >= (least if _are_nearly_even(sizes) else 3 * max(least, *sizes)):
                 break
         yield parts
 
