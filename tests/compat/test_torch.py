@@ -20,6 +20,7 @@ from abreast import Engine
 from abreast.cluster.ranks import join_ranks
 from abreast.compat import torch as compat
 from abreast.launcher.workers.pickling import _CallPickler
+from abreast.parallel.ddp import Anchor
 
 pytestmark = pytest.mark.slow
 
@@ -194,3 +195,12 @@ def test_a_module_with_weight_norm_can_be_sent_to_a_worker():
     copied = pickle.loads(stream.getvalue())
     assert copied(torch.ones(3)).equal(layer(torch.ones(3)))
     assert copied.state_dict().keys() == layer.state_dict().keys()
+
+
+def test_an_action_follows_each_accumulation_even_of_no_gradient():
+    weight, seen = torch.ones(1, requires_grad=True), []
+    with compat.after_accumulation(weight, lambda: seen.append(weight.grad and weight.grad.item())):
+        Anchor.apply(torch.zeros(()), weight).backward()
+        (3 * weight).backward()
+    (3 * weight).backward()
+    assert seen == [None, 3]

@@ -57,8 +57,8 @@ class Zero1Strategy(ReplicatedStrategy):
         for weights in (self.parameters, held):
             self._owners |= assign_owners([each for each in weights if each not in self._owners], loads)
         self._of_others = {id(weight) for weight, owner in self._owners.items() if owner != self.ranks.rank}
-        for weight in [each for each in self.optimizer.state if not self.owns(each)]:
-            del self.optimizer.state[weight]  # some optimizers make it before their first step
+        for foreign in [each for each in self.optimizer.state if not self.owns(each)]:
+            del self.optimizer.state[foreign]  # some optimizers make it before their first step
         super()._prepare_gradients(added)
 
     def _make_buckets(self) -> list[torch.Tensor]:
