@@ -222,10 +222,10 @@ def test_zero1_leaves_every_rank_the_weights_of_a_plain_loop(exchanged, name):
     [("even", 4, 8), ("uneven", 2, 4), ("idle rank", 4, 8), ("watched", 6, 12)],
 )
 def test_zero1_moves_each_weight_once_in_a_few_collectives(exchanged, name, collectives, matrices):
-    """Two more collectives sum three numbers: the loss with its targets, and the norm."""
+    """Two more collectives sum four numbers: the step's three totals, and the norm."""
     for rank in exchanged:
         counts = rank[name][1][-1]
-        assert (counts["collectives"], counts["exchanged_bytes"]) == (collectives + 2, matrices * MATRIX + 24)
+        assert (counts["collectives"], counts["exchanged_bytes"]) == (collectives + 2, matrices * MATRIX + 32)
         assert not counts["wait_places"]
 
 
