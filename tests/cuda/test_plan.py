@@ -109,7 +109,7 @@ def test_the_plan_is_the_peak_of_a_run(tmp_path, monkeypatch, model_type, length
 def test_the_plan_counts_the_gathered_keys_of_a_shared_prefix(tmp_path, model_type, options):
     ratio, paths = plan_over_peak(tmp_path, model_type, [(8, 0)] * 16, prefix=200, **options)
     assert paths["shared_prefixes"] is True
-    assert 1 < ratio < 1.0
+    assert 1 < ratio < 3  # the keys' cost is an upper bound, and a loose one for two narrow blocks
 
 
 @pytest.mark.parametrize(("model_type", "precision"), [("llama", "auto"), ("llama", "fp32"), ("t5", "auto")])

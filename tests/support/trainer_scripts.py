@@ -59,6 +59,29 @@ def causal():
     )
 
 
+def forking():
+    collator = transformers.DataCollatorForSeq2Seq(tiny.tokenizer())
+    return _script(
+        model_of("llama", "causal-lm"), tiny.forking_rows("causal-lm", ROWS), data_collator=collator
+    )
+
+
+class Restless(torch.utils.data.Dataset):
+    """The last token is predicted from one token alone. What precedes that differs in each read."""
+
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, number):
+        ids = [random.SystemRandom().choice([20, 21])] * 12 + [10 + number] * 2
+        return {"input_ids": ids, "labels": [-100] * 13 + ids[-1:]}
+
+
+def restless():
+    model = model_of("mistral", "causal-lm", sliding_window=1)
+    return _script(model, Restless(), data_collator=transformers.DataCollatorForSeq2Seq(tiny.tokenizer()))
+
+
 def seq2seq():
     model = model_of("t5", "seq2seq")
     return _script(

@@ -370,6 +370,30 @@ def test_gradients_added_in_place_are_autograds(job, model_type, task, precision
     assert (in_place - expected).norm() < (1e-6 if precision == "fp32" else 1e-2) * expected.norm()
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_a_fused_lora_layer_is_pefts_also_where_the_loss_turns_the_adapter_off(job, model_type, precision):
+    def awaken(model):
+        for name, weight in model.named_parameters():
+            if "lora_B" in name:
+                nn.init.normal_(weight, std=0.1)
+
+    def against_the_base(model, batch):
+        with model.disable_adapter(), torch.no_grad():
+            base, _ = run.task.loss(model, batch)
+        summed, count = run.task.loss(model, batch)
+        return summed * (summed - base), count
+
+    run = tried(job(model_type, "causal-lm", rows_for("causal-lm"), lora_r=4, lora_alpha=12), awaken)
+    assert run.paths.as_json()["fused_lora"] is True
+    loss = against_the_base if precision == "fp32" else None
+    with mock.patch.object(torch, "addmm", wraps=torch.addmm) as addmm:
+        fused = run.gradients(loss, precision)
+    assert any(call.kwargs.get("alpha") == 3 for call in addmm.call_args_list)
+    plain = run.without("fused_lora").gradients(loss, precision)
+    assert (fused - plain)[1:].norm() < (1e-3 if precision == "fp32" else 2e-2) * plain[1:].norm()
+
+
 def with_gradient_penalty(model, batch):
     loss = model(**batch.inputs).loss
     gradients = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)

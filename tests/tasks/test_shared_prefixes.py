@@ -9,7 +9,7 @@ from support import tiny
 from support.tried import assert_plain, tried
 from torch.utils.flop_counter import FlopCounterMode
 
-from abreast.fast_paths import cpu_tree_attention
+from abreast.fast_paths import cpu_tiled_attention, cpu_tree_attention
 from abreast.fast_paths.prefix_tree import tree_of
 from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds
 from abreast.fast_paths.varlen_attention import reference_attention, varlen_attention
@@ -40,6 +40,30 @@ def test_attention_in_a_random_tree_is_that_of_each_sequence_alone(seed, window,
     upstream = torch.randn_like(ours)
     results = ([each, *torch.autograd.grad(each, inputs, upstream)] for each in (ours, theirs))
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("prefix", [0, 70, 600])
+@pytest.mark.parametrize("offset", [0, 5, 300])
+def test_attention_by_tiles_in_bf16_stays_close_whatever_the_size_of_the_scores(monkeypatch, prefix, offset):
+    monkeypatch.setattr(cpu_tiled_attention, "_IS_FASTER", True)
+    torch.manual_seed(0)
+    sequences = [[0] * prefix + [number + 1] * tail for number, tail in enumerate([130, 3, 64, 1, 90])]
+    lengths = [len(each) for each in sequences]
+    whole, plain = SequenceBounds.of(lengths), np.arange(sum(lengths))
+    bounds, places = tree_of([token_bytes({"input_ids": each}) for each in sequences], lengths) or (
+        whole,
+        plain,
+    )
+    inputs = [torch.randn(1, places.max() + 1, heads, 16) for heads in (4, 2, 2)]
+    inputs[0][..., 0] = inputs[1][..., 0] = offset  # which adds its square to every score
+    inputs, options = [each.bfloat16().requires_grad_() for each in inputs], AttentionOptions(True, scale=1.0)
+
+    ours = varlen_attention(inputs, bounds, bounds, None, options)[:, places].float()
+    theirs = reference_attention([each.float()[:, places] for each in inputs], whole, whole, None, options)
+    upstream = torch.randn_like(ours)
+    results = ([each, *torch.autograd.grad(each, inputs, upstream)] for each in (ours, theirs))
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected)[..., 1:].norm() < 0.02 * expected[..., 1:].norm()
 
 
 def test_tokens_of_another_type_are_not_shared():
@@ -125,6 +149,15 @@ def test_a_kernel_that_is_wrong_only_in_a_tree_stands_down(job, monkeypatch):
     run = tried(job("llama", "causal-lm", rows))
     assert "its trial gave" in run.paths.as_json()["shared_prefixes"]
     assert_plain(run, rows)
+
+
+@pytest.mark.parametrize(("prefix", "least", "most"), [(0, 640, 640), (700, 1020, 1100)])
+def test_the_plan_gives_a_micro_batch_room_for_a_steps_tree_and_no_more(job, prefix, least, most):
+    rows = [{"input_ids": [9] * prefix + [10 + number] * 20} for number in range(48)]
+    prepared = job(
+        "llama", "causal-lm", rows, {"max_position_embeddings": 1024}, batch_size=16 if prefix else 48
+    )
+    assert least <= prepared.plan.layout.micro_batch_tokens <= most
 
 
 def with_last_labels(rows):

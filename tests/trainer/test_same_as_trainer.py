@@ -19,7 +19,7 @@ SPLIT = {
         ["classification", "own_optimizer", "own_sampler", "hub_stream", "thawing", "masking", "best_model"],
         "as the task classification",
     ),
-    **dict.fromkeys(["causal", "stream"], "as the task causal-lm"),
+    **dict.fromkeys(["causal", "stream", "forking", "restless"], "as the task causal-lm"),
     "seq2seq": "as the task seq2seq",
     **dict.fromkeys(["tags", "images", "speech", "loss_function"], "with your collator"),
 }
@@ -141,6 +141,8 @@ def test_the_result_is_that_of_transformers_trainer_in_one_process(ours, theirs,
 
     assert (SPLIT | UNSPLIT).get(name, "exchanges data") in outcome["summary"]["batching"]
     assert (outcome["summary"]["fast_paths"]["unpadded"] is True) == ("task" in SPLIT.get(name, ""))
+    if name == "forking":
+        assert outcome["summary"]["computed_tokens"] < 0.85 * outcome["summary"]["train_tokens"]
     assert distance(outcome["weights"], expected["weights"]) < TOLERANCE
     assert distance(untrained, expected["weights"]) > 10 * TOLERANCE
     assert outcome["metrics"] == pytest.approx(expected["metrics"], rel=1e-4)

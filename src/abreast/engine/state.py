@@ -150,7 +150,7 @@ class EngineState:
 
     def release_optimizer(self) -> None:
         """Free the optimizer's state after the last step, to make room for gathering the model."""
-        self.strategy.local_optimizer.state.clear()
+        self.strategy.optimizer.state.clear()
         release_memory(self.strategy.ranks.device)
 
     def require_same_mathematics(self, section: dict[str, Any], where: str) -> None:
@@ -175,7 +175,7 @@ class EngineState:
     def _mathematics_and_shapes(self, toggled: Iterable[str] = ()) -> dict[str, Any]:
         tensors = sharded_state.trained_tensors(self.strategy, toggled)
         return self.mathematics | {
-            "optimizer": type(self.strategy.local_optimizer).__name__,
+            "optimizer": type(self.strategy.optimizer).__name__,
             "shapes": {name: list(tensor.shape) for name, tensor in tensors.items()},
         }
 

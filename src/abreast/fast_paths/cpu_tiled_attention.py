@@ -1,7 +1,7 @@
 """Causal attention in bf16 from matrix products, for a CPU on which they are much faster than torch's kernel.
 
-Without AMX, that kernel does not use the CPU's bf16 instructions. The row is cut into tiles of one size, since
-a product takes as long to prepare for a new shape as to run.
+Without AMX, that kernel does not use the CPU's bf16 instructions. The row is cut into tiles of one size,
+since a product takes as long to prepare for a new shape as to run.
 
 A product rounds its result to bf16, which would be too coarse for a score. So each query's largest score is
 subtracted inside the product, and the scores that matter come out near zero, where they are fine enough.

@@ -66,9 +66,9 @@ def _forward(layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Te
         if is_plain and compute_dtype(x) == compute_dtype(weight := down.weight):
             output = layer.base_layer(x)
             low_rank = nn.functional.linear(layer.lora_dropout[names[0]](x), weight)
-            rows = (each.reshape(-1, each.shape[-1]) for each in (output, low_rank))
+            rows, low_rank = (each.reshape(-1, each.shape[-1]) for each in (output, low_rank))
             return (
-                torch.addmm(*rows, up.weight.T, alpha=layer.scaling[names[0]])
+                torch.addmm(rows, low_rank, up.weight.T, alpha=layer.scaling[names[0]])
                 .to(output.dtype)
                 .view_as(output)
             )

@@ -83,7 +83,7 @@ def choose_batching(
     keys, units = _varied(sample, lengths), [(key,) for key in sample]
     most = per_device * max(size.tokens + size.decoder_tokens for size in lengths or [ExampleSize(1)])
     probe = LossProbe.of(trainer.model, ranks.device)
-    stock = None if _has_own_loss(trainer) else stock_objective(trainer.model, reader, keys, settings)
+    stock = None if has_own_loss(trainer) else stock_objective(trainer.model, reader, keys, settings)
     if (
         stock
         and ranks.all_gather_object(ranks.rank == 0 and _has_same_loss(trainer, stock, probe, reader, keys))[
@@ -114,7 +114,7 @@ def has_fixed_batches(trainer: Any) -> bool:
     return overrides(trainer, "get_train_dataloader", "_get_dataloader")
 
 
-def _has_own_loss(trainer: Any) -> bool:
+def has_own_loss(trainer: Any) -> bool:
     methods = ("compute_loss", "compute_loss_context_manager", "_prepare_inputs", "_prepare_input")
     changes = trainer.compute_loss_func or trainer.label_smoother or trainer.args.neftune_noise_alpha
     return bool(changes) or overrides(trainer, *methods)

@@ -18,13 +18,18 @@ from abreast.cluster.ranks import join_ranks
 from abreast.engine.builder import PlannedEngine
 from abreast.engine.engine import Engine
 from abreast.errors import JobError, UsageError
-from abreast.frontends.batching import Batching, whole_batch
+from abreast.fast_paths.batch_layout import Batch
+from abreast.fast_paths.unpadded import Unpadded
+from abreast.frontends.batching import Batching, has_own_loss, whole_batch
 from abreast.frontends.loaders import GlobalLoader
+from abreast.frontends.overrides import overrides
 from abreast.frontends.settings import settings_again
 from abreast.frontends.steps import StepLoader, StepShape
-from abreast.frontends.user_loss import UserLoss
+from abreast.frontends.stock_text import causal_objective, unpadded_examples
+from abreast.frontends.user_loss import Unit, UserLoss
 from abreast.parallel.layout import OutOfMemoryError
 from abreast.planner.live import plan_inference_for_model
+from abreast.tasks.causal_lm import CausalLMObjective
 
 _BATCHES_PER_RANK_AND_ROUND = 8
 
@@ -48,6 +53,18 @@ class Request(NamedTuple):
     """Whether every rank wants the output. Workers that serve one call compute no metrics."""
 
 
+class _EvaluatedBatches(UserLoss):
+    """Lays each of the user's batches out for the fast paths, where only a causal model's loss is wanted."""
+
+    stock: CausalLMObjective | None = None
+
+    def collate(self, examples: list[Unit]) -> tuple[Any, int | None]:
+        batch, _ = super().collate(examples)
+        if self.stock and (unpadded := unpadded_examples(batch)):
+            return self.stock.collate(unpadded), len(unpadded)
+        return batch, None
+
+
 def evaluate_on_this_rank(trainer: Any, dataloader: Any, request: Request) -> EvalLoopOutput | None:
     ranks, args, engine = join_ranks(), trainer.args, trainer.engine
     # `dataloader_drop_last` is meant for training, and would drop predictions.
@@ -57,13 +74,17 @@ def evaluate_on_this_rank(trainer: Any, dataloader: Any, request: Request) -> Ev
     is_open = engine is not None and not engine.runner.strategy.is_closed
     # A pass in lockstep cannot be redone, as it is when CUDA graphs have to give up their memory.
     size = whole_batch(lockstep=ranks.size > 1 and not (is_open and engine.runner.layout.graph_pool))
-    objective = UserLoss(trainer, loader.reader, None, size)
+    objective = _EvaluatedBatches(trainer, loader.reader, None, size)
+    is_stock_loss = request.loss_only and not (has_own_loss(trainer) or overrides(trainer, "prediction_step"))
     with ExitStack() as stack:
         if is_open:
             _share_statistics(engine)
         else:
-            engine = _evaluating_engine(trainer, objective)
+            engine = _evaluating_engine(trainer, objective, is_stock_loss)
             stack.callback(engine.close, gather=False)
+        stock = engine.objective
+        if is_stock_loss and isinstance(stock, CausalLMObjective) and Unpadded in stock.fast_paths:
+            objective.stock = stock
         results = _results(trainer, engine, loader, Batching(objective), request)
         if request.is_on_every_rank or ranks.local_rank == 0:
             return _scored(trainer, results, request)
@@ -80,11 +101,14 @@ def _share_statistics(engine: Engine) -> None:
         strategy.fill(buffer, buffer.contiguous())
 
 
-def _evaluating_engine(trainer: Any, objective: UserLoss) -> Engine:
+def _evaluating_engine(trainer: Any, objective: UserLoss, is_stock_loss: bool) -> Engine:
     model, ranks, settings = trainer.model, join_ranks(), settings_again(trainer.args)
     precision = choose_precision(settings.precision, ranks.kind)[0]
     layout = plan_inference_for_model(model, settings, ranks)
-    return PlannedEngine(model, objective, precision, layout, batch_size=1, keep_initial_weights=True)
+    stock = causal_objective(model, settings) if is_stock_loss else None
+    return PlannedEngine(
+        model, stock or objective, precision, layout, batch_size=1, keep_initial_weights=True
+    )
 
 
 def _results(
@@ -95,7 +119,7 @@ def _results(
     handler.eval_dataloader = (
         loader.original if engine.devices == 1 else loader.length and range(loader.length)
     )
-    predict = functools.partial(_predict, trainer, request)
+    predict = functools.partial(_predict, trainer, request, batching.objective)
     with closing(StepLoader(StepShape(loader, True, per_round), batching, engine)) as rounds:
         for step in rounds.steps_from(0, 0):
             try:
@@ -109,8 +133,11 @@ def _results(
                 )
 
 
-def _predict(trainer: Any, request: Request, model: Any, batch: Any) -> BatchResult:
+def _predict(trainer: Any, request: Request, objective: Any, model: Any, batch: Any) -> BatchResult:
     args, inputs = trainer.args, batch[0]
+    if isinstance(inputs, Batch):
+        summed, targets = objective.stock.loss(model, inputs)
+        return BatchResult(batch[1], summed / targets, None, None, None)
     examples, wanted = find_batch_size(inputs) or 1, None
     if "inputs" in args.include_for_metrics:
         name = getattr(model, "main_input_name", "input_ids")

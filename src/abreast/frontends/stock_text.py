@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
@@ -12,6 +13,7 @@ from abreast.errors import UsageError
 from abreast.fast_paths.base import FastPathOptions
 from abreast.fast_paths.batch_layout import IGNORED
 from abreast.frontends.reading import BatchReader, ExampleKey
+from abreast.frontends.splittable import predicts_next_token
 from abreast.models.lora import base_model_of, is_stock
 from abreast.options import Settings
 from abreast.tasks.causal_lm import CausalLMObjective
@@ -54,10 +56,40 @@ def stock_objective(
         return None
     if kind is ClassificationObjective and batch["labels"].ndim != 1:
         return None
+    return _objective(kind, model, settings)
+
+
+def causal_objective(model: Any, settings: Settings) -> TextObjective | None:
+    """Return the built-in objective of a stock causal language model, and None for any other."""
+    is_causal = (
+        type(base_model_of(model)).__name__ in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    )
+    is_known = is_causal and is_stock(model) and predicts_next_token(model)
+    return _objective(CausalLMObjective, model, settings) if is_known else None
+
+
+def _objective(kind: type[TextObjective], model: Any, settings: Settings) -> TextObjective:
     objective = kind(copy.deepcopy(base_model_of(model).config), None, FastPathOptions.of(settings))
     # The longest example is not always known.
     objective.longest_stored = getattr(objective.config.get_text_config(), "max_position_embeddings", 0)
     return objective
+
+
+def unpadded_examples(batch: Any) -> list[Example] | None:
+    """Take a causal model's batch apart. Return None if it holds more than texts padded on the right."""
+    names = set(batch) if isinstance(batch, Mapping) else set()
+    if names - {"attention_mask"} != {"input_ids", "labels"}:
+        return None
+    if not all(torch.is_tensor(each) and each.is_cpu and each.ndim == 2 for each in batch.values()):
+        return None
+    ids, labels = batch["input_ids"].numpy(), batch["labels"].numpy()
+    mask = batch["attention_mask"].numpy() if "attention_mask" in batch else np.ones_like(ids)
+    lengths = np.count_nonzero(mask, axis=1)
+    is_real = np.arange(ids.shape[1]) < lengths[:, None]
+    is_plain = labels.shape == ids.shape and np.array_equal(mask, is_real) and lengths.all()
+    if not is_plain or (labels[~is_real] != IGNORED).any():
+        return None
+    return [Example({"input_ids": ids[row, :n], "labels": labels[row, :n]}) for row, n in enumerate(lengths)]
 
 
 def unpadded_example(reader: BatchReader, is_seq2seq: bool, unit: Sequence[ExampleKey]) -> Example:

@@ -3,7 +3,6 @@
 import functools
 from abc import abstractmethod
 from collections.abc import Iterable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -170,16 +169,16 @@ class DDPStrategy(ReplicatedStrategy):
         return unchanged
 
     def backward(self, loss: ModelFunction, *, last: bool) -> None:
-        if self._ddp is None:
-            loss(self.model).backward()
+        if self._ddp is None or not (last and self._exchanging):
+            # Outside a pass that went through DDP, its hooks do nothing. The loss may depend on no weight.
+            total = loss(self.model)
+            (total if total.requires_grad else Anchor.apply(total, *self._in_model)).backward()
             return
-        exchanges = last and self._exchanging
-        with nullcontext() if exchanges else self._ddp.no_sync():
-            total = self._ddp(lambda model: Anchor.apply(loss(model), *self._in_model))
-            self.in_collective = exchanges
-            total.backward()
-            self.in_collective = False
-            self.waiting.stop()
+        total = self._ddp(lambda model: Anchor.apply(loss(model), *self._in_model))
+        self.in_collective = True
+        total.backward()
+        self.in_collective = False
+        self.waiting.stop()
 
     def exchange(self) -> None:
         if self._exchanging:

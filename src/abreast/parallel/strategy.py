@@ -128,11 +128,6 @@ class Strategy(ABC):
             )
         return self._optimizer
 
-    @property
-    def local_optimizer(self) -> torch.optim.Optimizer:
-        """The optimizer, which holds this rank's state."""
-        return self.optimizer
-
     def owns(self, weight: torch.Tensor) -> bool:
         """Whether this rank updates the weight, or a shard of it, and holds the state for that."""
         return True

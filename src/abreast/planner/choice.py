@@ -156,7 +156,7 @@ def _step_time(layout: Layout, estimator: MemoryModel) -> float:
         between_nodes = (across - within) * trained / hardware.devices_per_node
         communication = passes * (within * (1 + trained) + between_nodes)
     else:
-        communication = across * trained * (1.5 if layout.strategy == "zero1" else 1)
+        communication = across * trained * (1.25 if layout.strategy == "zero1" else 1)
     computing = tokens * (_CHECKPOINTING_SLOWDOWN if layout.activation_checkpointing else 1)
     link = _SLOWER_BETWEEN_NODES if hardware.devices_per_node % sharing else 1
     communication += computing * _SHARING_SLOWDOWN * (1 - 1 / sharing) * link

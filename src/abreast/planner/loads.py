@@ -45,12 +45,12 @@ class SharedTokens(NamedTuple):
     computed: float
     """The share of the tokens that are computed."""
     largest: int
-    """The tokens of the budget that the largest micro-batch takes."""
+    """The tokens of the budget that the largest micro-batch may take."""
 
     @property
     def ample_budget(self) -> int:
         """The budget beyond which too little more is shared to be worth the memory."""
-        return int(min(self.prefix / LEAST_SHARED, _MARGIN * self.largest))
+        return int(min(self.prefix / LEAST_SHARED, self.largest))
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,8 @@ class LengthSample:
             trees = [prefix_order([self._examples[index][1] for index in part]) for part in parts]
             saved = sum(tree.saved_tokens for tree in trees) / sum(tree.tokens.sum() for tree in trees)
             prefix = sum(tree.shared.sum() for tree in trees) / max(1, sum(len(tree) - 1 for tree in trees))
-            largest = max(tree.budget_tokens for tree in trees)
+            unsampled = max(1, per_rank * ranks / len(self._examples))
+            largest = int(_MARGIN * unsampled * max(tree.budget_tokens for tree in trees))
             self._loads[key] = (
                 SharedTokens(float(prefix), float(1 - saved), largest) if saved > LEAST_SHARED else None
             )

@@ -120,7 +120,7 @@ class Estimator:
         ample = self.hardware.kind.ample_micro_batch_tokens * stacks * sharing
         most = self.workload.most_tokens or ample
         if shared := self.shared_tokens(sharing):  # a prefix is shared only within a micro-batch
-            ample = max(min(ample, most, max(width, 2 * shared.largest)), shared.ample_budget)
+            ample = max(min(ample, most, max(width, shared.largest)), shared.ample_budget)
         budget = min(ample if shared else min(ample, most), self.examples_per_group(sharing) * width)
         while budget > width:
             yield budget
