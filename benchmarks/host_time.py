@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -69,7 +70,7 @@ def trainer_steps(model, rows, folder, given):
         max_steps=given.steps,
         save_strategy="no",
         bf16=given.precision == "bf16",
-        use_cpu=True,
+        use_cpu=not torch.cuda.is_available(),
         disable_tqdm=True,
     )
 
@@ -88,7 +89,8 @@ def abreast_steps(options, compiles, given):
     settings = resolve(options | {"compile": compiles, "precision": given.precision})
     job = prepare_job(settings, find_hardware(settings))
     attempt = Attempt(job, job.plan.layout, {}, CheckpointStore(settings.output_dir), None)
-    with mock.patch.object(PerExampleDropout, "unsupported_reason", return_value="a GPU draws torch's masks"):
+    as_on_a_gpu = mock.patch.object(PerExampleDropout, "unsupported_reason", return_value="to compare")
+    with nullcontext() if given.per_example_dropout else as_on_a_gpu:
         loop = TrainingRun(attempt, lambda _: None)
     paths = loop.engine.fast_paths
     assert paths["unpadded"] is True, paths
@@ -115,7 +117,7 @@ def contenders_for(name, folder, given):
     rows = [{"input_ids": IDS, "labels": number % 2 if labels == 1 else labels} for number in range(1000)]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     options = {"model": str(folder / "model"), "task": task, "train_file": str(folder / "rows.jsonl")}
-    options |= {"batch_size": 1, "save_strategy": "no", "use_cpu": True, "output_dir": folder}
+    options |= {"batch_size": 1, "save_strategy": "no", "cuda_graphs": False, "output_dir": folder}
     masked = [row | {"attention_mask": [1] * len(IDS)} for row in rows]  # as a tokenizer gives them
     contenders = {"Trainer": trainer_steps(model, masked, folder, given)}
     contenders["abreast"] = abreast_steps(options, False, given)
@@ -138,6 +140,7 @@ def main() -> int:
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--per_example_dropout", action="store_true", help="as a CPU draws it, and no GPU")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=15)
     given = parser.parse_args()

@@ -19,6 +19,7 @@ from workloads import DATA, WORKLOADS
 
 from abreast.checkpoints.store import CheckpointStore
 from abreast.cluster.devices import SMALL_KERNEL_CACHES
+from abreast.fast_paths import cpu_tiled_attention
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.options import resolve
 from abreast.planner.hardware import find_hardware
@@ -26,7 +27,10 @@ from abreast.run.prepare import prepare_job
 from abreast.training.job import Attempt
 from abreast.training.worker import TrainingRun
 
-LEVERS = ("in_place_gradients", "unpadded", "skip_unread_tokens", "fused_norms", "per_example_dropout")
+LEVERS = (
+    *("in_place_gradients", "unpadded", "skip_unread_tokens", "shared_prefixes", "fused_norms", "fused_lora"),
+    "per_example_dropout",
+)
 
 
 def main() -> None:
@@ -51,6 +55,10 @@ def main() -> None:
 
     used = [name for name in given.levers if loop.engine.fast_paths[name] is True]
     levers = {"none": nullcontext} | {name: functools.partial(off, loop, name) for name in used}
+    if loop.engine.fast_paths["shared_prefixes"] is True:  # so the model is causal
+        levers["tiled attention"] = functools.partial(
+            mock.patch.object, cpu_tiled_attention, "_IS_FASTER", False
+        )
     seconds = {lever: [] for lever in levers}
     kept = {}
     for lever, turned_off in levers.items():  # the optimizer's state and the heap are then in place

@@ -228,7 +228,7 @@ class MechanicsOptions(Options):
     context_parallel: int | None = Field(None, ge=1)
     """Devices that share the tokens of a row, under `fsdp`. By default 1, unless an example does not fit."""
     micro_batch_tokens: int | None = Field(None, ge=1)
-    """Most input plus decoder tokens in one forward pass, padding included. A longer example goes alone."""
+    """Most tokens that one forward pass computes, padding included. A longer example goes alone."""
     activation_checkpointing: bool | None = None
     """Recompute activations in the backward pass, to save memory."""
     cpu_offload: bool = False

@@ -245,6 +245,9 @@ class Terminal:
             self.line(f"source {number}", f"{source['name']}: {read}")
         if scores := _scores(summary, "test_"):
             self.line("test", scores)
+        if summary["computed_tokens"] < summary["train_tokens"]:
+            counts = f"{summary['computed_tokens']:,} of {summary['train_tokens']:,} tokens"
+            self.line("shared", f"{counts} were computed, since the others repeat a prefix")
         took = timedelta(seconds=round(summary["train_seconds"]))
         speed = summary["train_tokens"] / summary["train_seconds"]
         self.line(

@@ -204,13 +204,16 @@ WORKLOADS = {
 
 
 def uneven_rows(task: str, count: int, long_every: int = 8) -> list[dict[str, Any]]:
-    """Most are short. One in `long_every` is longer than the 128 tokens of a flash attention tile."""
+    """Most are short. One in `long_every` is longer than the 128 tokens of a flash attention tile.
+
+    For a causal model, every fourth begins as the one before it, so that a prefix is shared.
+    """
     draw = random.Random(0)
 
     def ids(length: int) -> list[int]:
         return [draw.randrange(3, VOCABULARY) for _ in range(length)]
 
-    rows = []
+    rows: list[dict[str, Any]] = []
     for number in range(count):
         tokens = ids(draw.randint(129, 150) if number % long_every == 2 else draw.randint(4, 40))
         labels: Any
@@ -219,6 +222,9 @@ def uneven_rows(task: str, count: int, long_every: int = 8) -> list[dict[str, An
         elif task == "classification":
             labels = number % 3
         elif task == "causal-lm":
+            if number % 4 == 3:
+                shared = min(len(tokens), len(rows[-1]["input_ids"])) - 1
+                tokens[:shared] = rows[-1]["input_ids"][:shared]
             prompt = draw.randrange(len(tokens) // 2)
             labels = [-100] * prompt + tokens[prompt:]
         else:
