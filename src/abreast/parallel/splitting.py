@@ -73,7 +73,7 @@ class Splitter:
             parts = _assign_greedily(share, tokens, count)
             if all(sum(tokens[i] for i in part) <= self.budget_tokens for part in parts):
                 return alone + parts
-            count += 1
+            count += 1 + count // 32  # or a huge step would take thousands of tries
 
     def _assign_sharers(self, step: PrefixOrder) -> list[PrefixOrder]:
         """Return each rank's examples. Of several ways to deal them out, that which ends soonest is taken.
