@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -43,6 +44,17 @@ def test_one_that_has_died_is_replaced(launch, work):
         os.waitid(os.P_PID, waiting.pid, os.WEXITED | os.WNOWAIT)
         assert standby_bytes() == 0
         assert run_workers(launch(1), work)[0][1:] == (False, "0", None)
+
+
+def test_it_starts_before_the_launcher_has_imported_torch(monkeypatch):
+    program = f"""
+import sys, types
+from abreast.launcher.workers.process import standby_bytes, standing_by
+with standing_by(types.SimpleNamespace(**{ONE | {"use_cpu": False}}), ["wave"]):
+    assert standby_bytes() and "torch" not in sys.modules
+"""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
 
 
 def test_a_refused_run_leaves_none_behind():

@@ -2,8 +2,9 @@
 
 import json
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,6 +14,10 @@ from abreast.importing import freeze_gc
 from abreast.notices import shown_by
 from abreast.options import require_model, require_training_inputs, resolve_quietly
 from abreast.options.resolution import without_training
+
+if TYPE_CHECKING:
+    from abreast.tasks.text.rows import Split
+    from abreast.training.inference import Inferred
 
 
 @click.command(cls=SettingsCommand)
@@ -24,10 +29,7 @@ def train(layers: list[dict[str, Any]]) -> None:
     --do_eval or --do_predict and no training data, it only evaluates or predicts.
     """
     if remaining := without_training(layers):
-        with freeze_gc():
-            from abreast.run.inference import run_inference
-
-        run_inference(remaining, None)
+        _infer(remaining, None)
         return
     settings = resolve_quietly(*layers)
     require_training_inputs(settings)
@@ -43,6 +45,18 @@ def train(layers: list[dict[str, Any]]) -> None:
         run_training(layers)
 
 
+def _infer(layers: Sequence[Any], split: "Split | None", *, show: bool = True) -> "Inferred":
+    settings = resolve_quietly(*layers)
+    with ExitStack() as stack:
+        with freeze_gc():  # These load torch, which refusals need not wait for.
+            from abreast.launcher.workers.process import standing_by
+
+            stack.enter_context(standing_by(settings, ["abreast.training.inference"]))
+            from abreast.run.inference import run_inference
+
+        return run_inference(layers, split, show=show)
+
+
 @click.command(cls=SettingsCommand)
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
 def evaluate(layers: list[dict[str, Any]], as_json: bool) -> None:
@@ -51,13 +65,8 @@ def evaluate(layers: list[dict[str, Any]], as_json: bool) -> None:
     --model is a run's folder, an adapter, a checkpoint, a model's folder or a hub name. The run's own
     settings for the data are used, unless the options of train override them.
     """
-    resolve_quietly(*layers)
-
-    with freeze_gc():
-        from abreast.run.inference import run_inference  # Loads torch, which refusals need not wait for.
-
     with shown_by(lambda line: click.echo(line, err=True)):  # with --json, where the terminal does not
-        result = run_inference(layers, "validation", show=not as_json)
+        result = _infer(layers, "validation", show=not as_json)
     if as_json:
         figures = {name: value if math.isfinite(value) else None for name, value in result.figures.items()}
         click.echo(json.dumps(figures, indent=2))
@@ -73,10 +82,7 @@ def predict(layers: list[dict[str, Any]]) -> None:
     if "output_dir" not in resolve_quietly(*layers).model_fields_set:
         raise UsageError("No output_dir: give the folder to write predictions.jsonl to.")
 
-    with freeze_gc():
-        from abreast.run.inference import run_inference  # Loads torch, which refusals need not wait for.
-
-    run_inference(layers, "test")
+    _infer(layers, "test")
 
 
 @click.command(cls=SettingsCommand)

@@ -113,11 +113,19 @@ class Checksum:
         elif isinstance(value, set | frozenset):
             self.add(sorted(str(Checksum(self._known.values(), self._own).add(each)) for each in value))
         elif isinstance(value, Mapping):
-            self._text(f"{len(value)} entries")
-            for key in sorted(value, key=lambda key: str(key) if isinstance(key, str | int) else ""):
-                self.add(key, value[key])
+            self._mapping(value)
         elif self._is_new(value):
             self._code_or_object(value)
+
+    def _mapping(self, entries: Mapping[Any, Any]) -> None:
+        self._text(f"{len(entries)} entries")
+        if all(type(key) is str and type(value) is int for key, value in entries.items()):
+            # A tokenizer's vocabulary takes this short way to the same checksum.
+            texts = (repr(part) for key in sorted(entries) for part in (key, entries[key]))
+            self._hash.update("".join(f"{len(text)}:{text}" for text in texts).encode(errors="surrogatepass"))
+            return
+        for key in sorted(entries, key=lambda key: str(key) if isinstance(key, str | int) else ""):
+            self.add(key, entries[key])
 
     def _sequence(self, values: Any) -> None:
         self._text(f"{len(values)} items")

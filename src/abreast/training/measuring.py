@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from transformers import EvalPrediction
+import transformers
 
 from abreast.engine.engine import Engine
 from abreast.errors import UsageError
@@ -44,16 +44,17 @@ def require_predictions(task: Task, engine: Engine, examples: Examples) -> None:
     _eval_prediction(task, task.evaluate(engine, few, predict=True), few)
 
 
-def _eval_prediction(task: Task, evaluation: Evaluation, examples: Examples) -> EvalPrediction:
+def _eval_prediction(task: Task, evaluation: Evaluation, examples: Examples) -> "transformers.EvalPrediction":
+    # The class is named only here, since its module imports peft.
     if evaluation.raw is not None:
-        return EvalPrediction(*evaluation.raw)
+        return transformers.EvalPrediction(*evaluation.raw)
     if evaluation.predictions is None:
         raise UsageError(
             f"compute_metrics needs predictions, and {task.name} makes none for this data. Remove it, or "
             "use data with prompts or labels. A task of your own needs a predict method."
         )
     labels = _as_array([example["labels"] for example in examples]) if "labels" in examples[0] else None
-    return EvalPrediction(_as_array(evaluation.predictions), labels)
+    return transformers.EvalPrediction(_as_array(evaluation.predictions), labels)
 
 
 def _as_array(values: list[Any]) -> Any:

@@ -159,9 +159,7 @@ def standing_by(options: "LaunchOptions", modules: list[str]) -> Iterator[None]:
     """Start standby workers that import `modules`. The first job in the block takes them over."""
     try:
         if options.nodes == 1 and find_task(os.environ) is None:  # else the nodes must first meet
-            from abreast.cluster.devices import count_devices  # imports torch
-
-            devices, use_gpus = count_devices(options.devices, options.use_cpu)
+            devices, use_gpus = _expected_devices(options)
             for rank in range(devices if devices <= usable_cores() else 0):  # else no core is to spare
                 place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}  # set now, so that `ps` shows them
                 _standbys.append(_start_standby(modules, device_variables(devices, use_gpus) | place))
@@ -170,6 +168,17 @@ def standing_by(options: "LaunchOptions", modules: list[str]) -> Iterator[None]:
         while _standbys:
             with _standbys.pop() as process:
                 process.kill()
+
+
+def _expected_devices(options: "LaunchOptions") -> tuple[int, bool]:
+    """Return the number of workers and whether to show them GPUs, if possible before torch is imported."""
+    if devices := options.devices:
+        threads = {device_variables(devices, use_gpus)["OMP_NUM_THREADS"] for use_gpus in (False, True)}
+        if options.use_cpu or len(threads) == 1:  # where there is no GPU, none needs hiding
+            return devices, not options.use_cpu
+    from abreast.cluster.devices import count_devices
+
+    return count_devices(options.devices, options.use_cpu)
 
 
 def standby_bytes() -> int:
