@@ -14,10 +14,10 @@ from torch import nn
 from abreast.cluster.devices import DTYPES, autocast
 from abreast.compat.transformers import wrapping_sdpa
 from abreast.fast_paths.base import FastPaths
+from abreast.fast_paths.repeated_blocks import block_kinds
 from abreast.fast_paths.sequence_bounds import AttentionOptions, SequenceBounds
 from abreast.fast_paths.trial import Mismatch, Trial, require_close
 from abreast.fast_paths.varlen_attention import reference_attention
-from abreast.parallel.blocks import find_blocks
 
 _LENGTHS, _KEY_LENGTHS = [131, 70, 5, 1], [9, 140, 1, 33]
 """Some are longer than a kernel's tiles."""
@@ -66,20 +66,8 @@ def require_same_along_row(trial: Trial, paths: FastPaths, examples: list[Any], 
 def _last_new_kind(model: Any) -> nn.Module:
     """Return the first block by which the model's first stack has shown every kind of block that it has."""
     stack = model.get_encoder() if model.config.is_encoder_decoder else model.get_decoder()
-    first_of_kind: dict[Any, nn.Module] = {}
-    for block in find_blocks(stack) or find_blocks(model):
-        first_of_kind.setdefault(tuple(map(_settings_of, block.modules())), block)
-    return list(first_of_kind.values())[-1]
-
-
-def _settings_of(module: nn.Module) -> Any:
-    """The class and its switches, such as whether it has RoPE or a window. Not the layer's number."""
-    switches = {
-        name: value if isinstance(value, str) else bool(value)
-        for name, value in vars(module).items()
-        if (value is None or isinstance(value, bool | int | str)) and not name.startswith("layer_i")
-    }
-    return type(module), *switches.items()
+    kinds = block_kinds(stack) or block_kinds(model)
+    return max(kinds, key=kinds.__getitem__)
 
 
 class AttentionCall(NamedTuple):

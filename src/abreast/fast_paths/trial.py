@@ -5,6 +5,7 @@ import functools
 import statistics
 import time
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
@@ -14,6 +15,7 @@ from torch import nn
 from abreast.cluster.devices import autocast, seeded, to_device
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.base import FastPath, FastPaths, Setup, TrainableOnText
+from abreast.fast_paths.repeated_blocks import block_kinds, skipping_repeats
 from abreast.parallel.blocks import checkpoint_activations
 from abreast.parallel.parameters import ParameterSpec, parameter_specs, replace_parameters
 
@@ -25,6 +27,9 @@ Pass = Callable[[], torch.Tensor]
 """Runs a batch forward and backward, and returns its loss."""
 _ROUNDS, _LEAST_GAIN = 5, 1.03
 _MOST_ELEMENTS_OF_OWN_GRADIENT = 2**17
+_TABLES = (OrderedDict, dict, set)
+_RANDOM_PERIOD = 1_000_003
+"""A prime, so that no two rows of a matrix are the same."""
 
 
 class Mismatch(Exception):
@@ -49,6 +54,13 @@ def _require_same_pass(fast: Sequence[torch.Tensor], plain: Sequence[torch.Tenso
     require_close(fast[0] + 1, plain[0] + 1, "a loss", exact=exact)  # a loss near 0 has no relative error
     for ours, theirs in zip(fast[1:], plain[1:], strict=True):
         require_close(ours, theirs, "gradients", exact=exact, slack=_GRADIENT_SLACK)
+
+
+def _differentiated(model: nn.Module) -> list[nn.Parameter]:
+    """The small weights lie in every block, so they test the whole backward pass in little memory."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    small = [weight for weight in trained if weight.numel() <= _MOST_ELEMENTS_TO_DIFFERENTIATE]
+    return small or trained[1:2] or trained
 
 
 class Trial:
@@ -76,7 +88,15 @@ class Trial:
         """
         if self.trains_in_fp32:
             return self._fp32_model
-        return with_random_matrices(self.setup.model, self.device, self.setup.gathered_dtype)
+        model = with_random_matrices(self.setup.model, self.device, self.setup.gathered_dtype)
+        # The chunked loss would compute the output layer's gradient, which no trial here reads.
+        for weight in set(model.parameters()) - set(_differentiated(model)):
+            weight.requires_grad_(False)
+        return model
+
+    @functools.cached_property
+    def _training_blocks(self) -> dict[nn.Module, int]:
+        return block_kinds(self._training_model)
 
     @functools.cached_property
     def is_exact(self) -> bool:
@@ -133,14 +153,11 @@ class Trial:
     def _train(
         self, paths: FastPaths, examples: list[Any], *, dropout: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        # The small weights lie in every block, so they test the whole backward pass in little memory.
         model = self._training_model
-        trained = [weight for weight in model.parameters() if weight.requires_grad]
-        small = [weight for weight in trained if weight.numel() <= _MOST_ELEMENTS_TO_DIFFERENTIATE]
-        with paths.applied(model.train(dropout)):
+        with paths.applied(model.train(dropout)), skipping_repeats(self._training_blocks):
             with autocast(self.device, self.setup.precision):
                 loss, _ = self.task.using(paths).loss(model, self.batch(paths, examples))
-            gradients = torch.autograd.grad(loss, small or trained[1:2] or trained, materialize_grads=True)
+            gradients = torch.autograd.grad(loss, _differentiated(model), materialize_grads=True)
         return loss.detach(), torch.cat([gradient.flatten().float() for gradient in gradients])
 
     def require_same_kernel(
@@ -175,6 +192,8 @@ class Candidate(FastPath, ABC):
     """For a path that needs no task: whether it would make a compiled model compile again."""
     option: ClassVar[str | None] = None
     """The setting that is `auto`, true or false for this path, if it has one."""
+    trial_passes: ClassVar[int] = 2
+    """About how many forward passes its trial costs, by which the ranks share out the trials."""
 
     def configured(self, setup: Setup) -> Self:
         """Return this path with any settings that follow from the setup."""
@@ -189,6 +208,8 @@ class Candidate(FastPath, ABC):
         """Compare this path with the plain one on the device, and return it with what was measured.
 
         Raises `Mismatch` if the results differ. Any other exception also makes the path stand down.
+        A pass is remembered if the path needs a task and has no option, so such a trial must not read the
+        run's data, a clock or the free memory.
         """
 
     def added_to(self, earlier: FastPaths) -> FastPaths:
@@ -277,13 +298,20 @@ def with_random_matrices(model: nn.Module, device: torch.device, dtype: torch.dt
             layer.in_features, layer.out_features, False, "meta", getattr(layer, "compute_dtype", None)
         )
         replacements[id(layer)] = plain.requires_grad_(False)
+    # Most of what `deepcopy` would take apart are the modules' empty tables of hooks.
+    tables = (each for layer in model.modules() for each in vars(layer).values() if type(each) in _TABLES)
+    replacements |= {id(table): type(table)() for table in tables if not table}
     # First share the weights, so that the copy of the structure costs nothing.
     copied = copy.deepcopy(model, replacements | {id(weight): weight for weight in model.parameters()})
     weights = dict(copied.named_parameters())
     # The starts differ, so that queries are not keys, and are aligned.
     starts = {name: 64 * number for number, name in enumerate(weights)}
     size = max(starts[name] + weight.numel() for name, weight in weights.items())
-    random = functools.cache(lambda kind: torch.empty(size, device=device, dtype=kind).normal_(std=0.02))
+
+    @functools.cache
+    def random(kind: torch.dtype) -> torch.Tensor:
+        period = torch.empty(min(size, _RANDOM_PERIOD), device=device, dtype=kind).normal_(std=0.02)
+        return period.repeat(-(-size // _RANDOM_PERIOD))  # copying is several times faster than drawing
 
     def value(spec: ParameterSpec) -> torch.Tensor:
         weight, kind = weights[spec.name], dtype or spec.dtype
