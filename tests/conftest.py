@@ -76,6 +76,8 @@ def pytest_collection_finish():
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Tiny models gain nothing from threads, which spin while the other tests have the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Tests break kernels and count traces, so none may find what another has left in the cache.
+os.environ.setdefault("ABREAST_RECHECK", "1")
 # Read when huggingface_hub is imported.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

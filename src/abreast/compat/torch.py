@@ -224,6 +224,13 @@ def users_gradient_hooks(weight: Any) -> list[tuple[dict[int, Any], int, bool]]:
     return found + [(after, key, True) for key in after]
 
 
+def global_module_hooks() -> list[Any]:
+    """Return the hooks that are registered for the passes of every module."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    tables = (getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds)
+    return [hook for table in tables for hook in table.values()]
+
+
 def on_gradient(leaf: torch.Tensor, action: Callable[[], None]) -> ExitStack:
     """Call `action` whenever `leaf` gets a gradient that is not None, until the result is closed."""
     hooks = ExitStack()

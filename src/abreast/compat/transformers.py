@@ -43,6 +43,23 @@ def attention_implementation(config: Any) -> str | None:
     return config._attn_implementation
 
 
+def registered_kernels(model: Any) -> list[Any]:
+    """Return the functions that the model's configs name for attention, its masks and experts."""
+    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+    from transformers.integrations.moe import ExpertsInterface
+
+    configs = [part.config for part in model.modules() if isinstance(part, PreTrainedModel)]
+    return [
+        table.get(name)
+        for config in configs
+        for table, name in (
+            (AttentionInterface(), config._attn_implementation),
+            (AttentionMaskInterface(), config._attn_implementation),
+            (ExpertsInterface(), config._experts_implementation),
+        )
+    ]
+
+
 @contextmanager
 def wrapping_sdpa(wrapper: Callable[..., Any]) -> Iterator[None]:
     """Inside, all models attend by `wrapper(sdpa, ...)`. The name stays "sdpa", since models branch on it."""

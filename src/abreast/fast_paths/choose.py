@@ -1,6 +1,8 @@
 """Decides which fast paths a run uses."""
 
+import functools
 import logging
+from collections.abc import Iterator
 
 import torch
 
@@ -15,6 +17,7 @@ from abreast.fast_paths.cuda_graphs import CudaGraphs
 from abreast.fast_paths.fused_lora import FusedLora
 from abreast.fast_paths.fused_norms import FusedNorms
 from abreast.fast_paths.in_place_gradients import InPlaceEmbeddings, InPlaceGradients
+from abreast.fast_paths.known_passes import KnownPasses
 from abreast.fast_paths.padded_batches import (
     LeftPaddedPrompts,
     PackedRows,
@@ -67,7 +70,10 @@ def expected_fast_paths(setup: Setup, ruled_out: tuple[type[FastPath], ...] = ()
 
 def verified_fast_paths(setup: Setup, ranks: Ranks) -> FastPaths:
     """Try each expected path on the device, and keep those that pass on every rank. Every rank calls this."""
-    paths, trial = FastPaths(), Trial(setup, ranks.device)
+    paths, known = FastPaths(), KnownPasses(setup, ranks)
+    attempt = functools.partial(_try, Trial(setup, ranks.device))
+    if setup.task and setup.layout.strategy != "fsdp":
+        known.share_out(_expected_trials(setup), attempt)
     for path in (each.configured(setup) for each in ALL_PATHS):
         if reason := _reason_against(path, setup, paths):
             was_asked_for = _wish(path, setup) is True
@@ -76,16 +82,28 @@ def verified_fast_paths(setup: Setup, ranks: Ranks) -> FastPaths:
             continue
         # Before sharding, only rank 0 has weights and buffers to run the whole model with.
         sits_out = path.needs_task and setup.layout.strategy == "fsdp" and ranks.rank > 0
-        outcomes = ranks.all_gather_object(None if sits_out else _try(path, trial, paths))
+        outcomes = ranks.all_gather_object(None if sits_out else known.outcome(path, paths, attempt))
         if failure := next((outcome for outcome in outcomes if isinstance(outcome, str)), None):
             notice = f"The fast path {path.name} is off: {failure}. {path.fallback}"
             paths = paths.without(path.name, failure, notice)
         else:
             assert isinstance(outcomes[0], Candidate)
             paths = outcomes[0].added_to(paths)
-    del trial
+    known.save()
+    del attempt
     release_memory(ranks.device)
     return _with_shared_rows(setup, ranks, paths) if setup.layout.context_parallel > 1 else paths
+
+
+def _expected_trials(setup: Setup) -> Iterator[tuple[Candidate, FastPaths]]:
+    """Yield each path that is tried if all pass, with those before it."""
+    paths = FastPaths()
+    for path in (each.configured(setup) for each in ALL_PATHS):
+        if reason := _reason_against(path, setup, paths):
+            paths = paths.without(path.name, reason)
+        else:
+            yield path, paths
+            paths = path.added_to(paths)
 
 
 def _with_shared_rows(setup: Setup, ranks: Ranks, earlier: FastPaths) -> FastPaths:
@@ -122,7 +140,7 @@ def _reason_against(path: Candidate, setup: Setup, earlier: FastPaths) -> str | 
     return path.unsupported_reason(setup, earlier)
 
 
-def _try(path: Candidate, trial: Trial, earlier: FastPaths) -> Candidate | str:
+def _try(trial: Trial, path: Candidate, earlier: FastPaths) -> Candidate | str:
     """Return the verified path, or the reason why it failed."""
     try:
         with seeded(trial.device, 0), torch.enable_grad():

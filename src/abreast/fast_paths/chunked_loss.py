@@ -100,6 +100,9 @@ class ChunkedLoss(Candidate):
     kernel: Callable[..., Any] | None = None
     """A compiled `chunk_cross_entropy`."""
 
+    def configured(self, setup: Setup) -> Self:
+        return replace(self, logits_per_chunk=setup.kind.logits_per_chunk)
+
     def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
         if StandardLoss not in earlier:
             return "the loss reads the logits itself"
@@ -112,7 +115,7 @@ class ChunkedLoss(Candidate):
         model, batch = trial.model.eval(), trial.batch(earlier, trial.probes()[:1])
         with torch.no_grad(), trial.most_precise():
             transform = _fit_logit_transform(model, batch.inputs)
-            path = replace(self, transform=transform, logits_per_chunk=trial.setup.kind.logits_per_chunk)
+            path = replace(self, transform=transform)
             fast, plain = (
                 trial.task.using(each).loss(model, batch)[0] for each in (earlier.using(path), earlier)
             )

@@ -174,6 +174,10 @@ class LeftPaddedPrompts(Candidate):
     longest: int = sys.maxsize
     """A prompt that may grow beyond this with its answer runs alone."""
 
+    def configured(self, setup: Setup) -> Self:
+        is_allowed = setup.task is not None and type(self) in setup.task.allowed_fast_paths
+        return replace(self, longest=_longest_unchanged(setup)) if is_allowed else self
+
     def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
         if not setup.text_task.has_prompts:
             return "the data has no prompts to answer"
@@ -196,7 +200,7 @@ class LeftPaddedPrompts(Candidate):
 
         longer, shorter = (probe["input_ids"] for probe in trial.probes())
         trial.require_same_logits(last_logits([longer[:-1], shorter]), last_logits([shorter]))
-        return replace(self, longest=_longest_unchanged(trial.setup))
+        return self
 
 
 def pad_prompts(prompts: Sequence[np.ndarray]) -> dict[str, torch.Tensor]:

@@ -31,6 +31,7 @@ _WINDOW = 40
 class SharedPrefixes(Candidate):
     name = "shared_prefixes"
     fallback = "Each example computes its own copy of a shared prefix."
+    trial_passes = 8
 
     key_cost: float = 0
     """The memory that a repeated token still takes, for its gathered key and value, in computed tokens."""

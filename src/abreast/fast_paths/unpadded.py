@@ -42,6 +42,7 @@ _LONGEST_PROBE = 160
 class Unpadded(Candidate):
     name = "unpadded"
     fallback = "The batches stay padded."
+    trial_passes = 14
 
     has_flash: bool = True
     uses_grid: bool = False

@@ -19,14 +19,14 @@ _NUMBERS_AT_ONCE = 2**24
 
 def add_tensor(digest: Any, tensor: Any) -> None:
     """Add every byte of the tensor, or of this rank's shard of it, wherever it is."""
-    tensor = _local(tensor)
+    tensor = local_part(tensor)
     digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
     if not tensor.is_meta and tensor.numel():
         for part in tensor.to_dense().reshape(-1).split(_NUMBERS_AT_ONCE):
             digest.update(part.contiguous().cpu().view(torch.uint8).numpy())
 
 
-def _local(tensor: Any) -> torch.Tensor:
+def local_part(tensor: Any) -> torch.Tensor:
     """One rank looks alone, so nothing may wait for the others' shards."""
     return tensor.data.to_local() if hasattr(tensor, "to_local") else tensor.data
 
@@ -45,7 +45,7 @@ def weight_entries(model: nn.Module) -> Fingerprint:
         if ".original_module." in name and weight not in pretrained:  # peft trains a copy in its place
             continue
         if not weight.requires_grad or weight in pretrained or is_drawn:
-            part = _local(weight)[: rows[weight]] if weight in rows else weight
+            part = local_part(weight)[: rows[weight]] if weight in rows else weight
             add_tensor(starting if weight.requires_grad else frozen, part)
     for buffer in model.buffers():
         if was_loaded(buffer):
@@ -75,7 +75,7 @@ def _pretrained(model: nn.Module) -> Iterator[nn.Parameter]:
             loaded = [*body, *(head.parameters() if head is not None else ())]
         yield from (weight for weight in loaded if weight not in of_adapter)
     # A new LoRA adapter has no effect yet, as one of its two matrices is zero.
-    if any(_local(weight).any() for weight, name in of_adapter.items() if ".lora_B." in name):
+    if any(local_part(weight).any() for weight, name in of_adapter.items() if ".lora_B." in name):
         yield from (weight for weight, name in of_adapter.items() if "lora_" in name)
 
 

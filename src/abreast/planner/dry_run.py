@@ -15,6 +15,7 @@ from torch import nn
 from abreast.cluster.devices import autocast
 from abreast.compat import torch as compat
 from abreast.compat.torch import FakeTensor, FakeTensorMode, TorchDispatchMode, backward_under_modes
+from abreast.data.memo import recall, remember
 from abreast.fast_paths.accumulator import GradientAccumulator
 from abreast.fast_paths.base import FastPaths, Setup
 from abreast.fast_paths.chunked_loss import ChunkedLoss
@@ -22,6 +23,7 @@ from abreast.fast_paths.cuda_graphs import tensors_in
 from abreast.fast_paths.padded_batches import PaddedBatches
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.fast_paths.sequence_bounds import GridPacking, SequenceBounds, grid_width
+from abreast.fast_paths.setup_key import setup_key
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.parallel.blocks import checkpoint_activations, separable_blocks
 from abreast.parallel.context import RowShare
@@ -38,8 +40,10 @@ _SIDES = "bounds", "decoder_bounds"
 _ENCODER_FIELDS = "input_ids", "position_ids", "bounds"
 _DEVICE = torch.ops.prim.device.default
 _GROUPED_MM = torch.ops.aten._grouped_mm.default
+_XOR = torch.ops.aten.bitwise_xor.Tensor
 _VALUE_READS = {compat.ITEM_OP, torch.ops.aten.equal.default}
 _MOST_REAL_ELEMENTS = 2**22
+_TOPIC = "traces"
 
 
 @dataclass(frozen=True)
@@ -176,7 +180,9 @@ class HybridFakeMode(TorchDispatchMode):
         if not (func.is_view or compat.mutates_arguments(func) or compat.needs_data(func)):
             with self._fake_mode:
                 result = func(*args, **kwargs)
-            if any(map(_should_stay_fake, tensors_in(result))):
+            # Dropout's hashes are integers too, but nothing branches on them, and they are slow to compute.
+            is_hash = func is _XOR and result.dtype == torch.int32
+            if is_hash or any(map(_should_stay_fake, tensors_in(result))):
                 return result
         return func(*args, **kwargs)
 
@@ -235,6 +241,15 @@ class Timeline:
     blocks: tuple[slice, ...] = (slice(0, 1),)
     """The stretches of the timeline in which the backward pass is inside a block, in order."""
 
+    def as_json(self) -> dict[str, Any]:
+        arrays = {name: each.tolist() for name, each in vars(self).items() if isinstance(each, np.ndarray)}
+        return vars(self) | arrays | {"blocks": [[block.start, block.stop] for block in self.blocks]}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Timeline":
+        fields: Any = {name: np.array(each) if type(each) is list else each for name, each in stored.items()}
+        return cls(**fields | {"blocks": tuple(slice(*block) for block in stored["blocks"])})
+
     @property
     def follows_lengths(self) -> bool:
         """Whether the trace told the quantities apart. Otherwise memory is taken to follow the tokens."""
@@ -272,8 +287,19 @@ class Timeline:
 def trace(setup: Setup, paths: FastPaths, example: Example) -> Timeline:
     """Record the memory of one pass under these fast paths. The model is on the meta device, and is used up.
 
-    Under context parallelism, `example` stands for the first rank's share of one.
+    Under context parallelism, `example` stands for the first rank's share of one. A trace is remembered
+    between runs. It knows nothing of the free memory, which each plan reads anew.
     """
+    key = setup_key(setup, paths, example, getattr(example, "seed", None))
+    if key and (stored := recall(_TOPIC, key)):
+        return Timeline.from_json(stored)
+    timeline = _trace(setup, paths, example)
+    if key:
+        remember(_TOPIC, key, timeline.as_json())
+    return timeline
+
+
+def _trace(setup: Setup, paths: FastPaths, example: Example) -> Timeline:
     assert setup.task is not None
     model, kind, sharded = setup.model, setup.kind, setup.layout.strategy == "fsdp"
     chunked_loss = _WatchedChunkedLoss()

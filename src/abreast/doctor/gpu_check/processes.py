@@ -81,6 +81,7 @@ class Runner:
         self._environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "ABREAST_CACHE": str(folder / "cache"),
+            "ABREAST_RECHECK": "1",  # each card is to run each trial
             "OMP_NUM_THREADS": "1",  # more threads gain nothing on tiny models, and spin on a busy machine
             "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0",  # NVIDIA's containers set it, which turns fp32 into TF32
             "HF_HUB_OFFLINE": "1",
