@@ -11,6 +11,7 @@ from support.running import job_for
 
 from abreast.cluster.devices import DeviceKind
 from abreast.cluster.graph_pool import GraphPool
+from abreast.fast_paths import choose
 from abreast.fast_paths.base import RemainingRun
 from abreast.fast_paths.choose import verified_fast_paths
 from abreast.models.loading import build_model
@@ -86,3 +87,12 @@ def test_dropout_still_works_after_a_capture_that_failed():
     with pytest.raises(RuntimeError):
         GraphPool(GPU).capture(lambda: torch.rand(4, device=GPU).sum().item())
     assert 0 < torch.dropout(torch.ones(100, device=GPU), 0.5, True).count_nonzero() < 100
+
+
+def test_a_pass_is_remembered_for_the_card_but_graphs_are_tried_again(tmp_path, monkeypatch):
+    monkeypatch.delenv("ABREAST_RECHECK")
+    monkeypatch.setenv("ABREAST_CACHE", str(tmp_path / "cache"))
+    first, tried, attempt = decided(tmp_path, "llama", "causal-lm", "fp16"), [], choose._try
+    monkeypatch.setattr(choose, "_try", lambda *given: tried.append(given[1].name) or attempt(*given))
+    assert decided(tmp_path, "llama", "causal-lm", "fp16").as_json() == first.as_json()
+    assert (first.as_json()["unpadded"], "unpadded" in tried, "cuda_graphs" in tried) == (True, False, True)
