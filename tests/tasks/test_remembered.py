@@ -3,6 +3,9 @@
 import dataclasses
 import gzip
 import json
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -142,6 +145,29 @@ def test_the_key_changes_with_whatever_can_change_an_outcome(setup):
             keys[name] = setup_key.setup_key(changed if type(changed) is type(fresh) else fresh)
     assert all(keys.values())
     assert len(set(keys.values())) == len(keys), keys
+
+
+KEY_OF_FOLDER = """
+import transformers
+from abreast.cluster.devices import DeviceKind
+from abreast.fast_paths.setup_key import setup_key
+from abreast.parallel.layout import Layout
+from abreast.planner.workload import setup_for
+from abreast.tasks.causal_lm import CausalLMObjective
+
+model = transformers.AutoModelForCausalLM.from_pretrained({!r})
+task = CausalLMObjective(model.config)
+print(setup_key(setup_for(model, task, DeviceKind.local(False), "fp32", Layout("ddp", 64))))
+"""
+
+
+@pytest.mark.real_starts
+def test_another_process_finds_the_same_key(model_folder, capsys):
+    program = KEY_OF_FOLDER.format(str(model_folder("llama", "causal-lm")))
+    exec(program, {})
+    salted = os.environ | {"PYTHONHASHSEED": "7"}
+    there = subprocess.check_output([sys.executable, "-c", program], env=salted, text=True, timeout=120)
+    assert capsys.readouterr().out == there != "None\n"
 
 
 class OwnLayer(nn.Identity):

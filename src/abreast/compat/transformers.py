@@ -15,6 +15,8 @@ NO_HUB_KERNELS = {"use_kernels": False}
 A machine without a network would wait for them, and ranks that build their model from its config would
 compute differently from the rank that loads it.
 """
+SALTED_ATTRIBUTES = {"_original_object_hash"}
+"""A generation config keeps Python's hash of itself, which differs from one process to the next."""
 
 
 def turn_off_hub_kernels(model: Any) -> None:

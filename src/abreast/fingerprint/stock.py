@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import nn
 
-from abreast.compat.transformers import was_loaded
+from abreast.compat.transformers import SALTED_ATTRIBUTES, was_loaded
 from abreast.fingerprint.references import closure_of, package_of
 from abreast.fingerprint.values import Checksum
 from abreast.fingerprint.weights import add_tensor, local_part
@@ -42,7 +42,11 @@ class StockChecksum(Checksum):
         self.add(model)
 
     def _add(self, value: Any) -> None:
-        if not isinstance(value, torch.Tensor):
+        if isinstance(value, set | frozenset):
+            members = [type(self)().add(each) for each in value]
+            self.is_whole &= all(each.is_whole for each in members)
+            self.add(sorted(map(str, members)))
+        elif not isinstance(value, torch.Tensor):
             super()._add(value)
         elif self._is_new(value):
             self._tensor(value)
@@ -104,7 +108,7 @@ class StockChecksum(Checksum):
     def _attributes(self, value: Any) -> None:
         """A model has thousands of objects, so their plain values and empty tables take a short way."""
         kind: Any = type(value)
-        plain, unread = [], _cached_properties(kind)
+        plain, unread = [], _derived_attributes(kind)
         for name, each in sorted(vars(value).items()):
             if name in unread or (isinstance(each, dict | set) and not each):
                 continue
@@ -117,10 +121,11 @@ class StockChecksum(Checksum):
 
 
 @functools.lru_cache(256)
-def _cached_properties(kind: Any) -> set[str]:
-    """These follow from an object's other state, and are there only once they are read."""
+def _derived_attributes(kind: Any) -> set[str]:
+    """These follow from an object's other state. A cached property is there only once it is read."""
     members = (member for base in kind.__mro__ for member in vars(base).items())
-    return {name for name, member in members if isinstance(member, functools.cached_property)}
+    cached = {name for name, member in members if isinstance(member, functools.cached_property)}
+    return cached | SALTED_ATTRIBUTES
 
 
 def _is_stock_code(value: Any) -> bool:
