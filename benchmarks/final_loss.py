@@ -4,19 +4,26 @@ from pathlib import Path
 
 import torch
 import transformers
-from trainer_peer import prepare
+from peer_inputs import CAUSAL_TASKS, IGNORED, encode, load_model, tokenizer_of
 from workloads import Workload
+
+_ENOUGH_TOKENS = 1000
 
 
 @torch.no_grad()
 def final_loss(workload: Workload, folder: Path, rows: list[dict]) -> float:
+    """Reads only the first rows, since it is there to show that every contender trained alike."""
     transformers.logging.disable_progress_bar()
-    model, columns, collator = prepare(workload, rows, "fp32", folder)
+    model = load_model(workload, torch.float32, folder).eval()
+    examples, collator = encode(workload, rows, tokenizer_of(workload), model)
     torch.manual_seed(0)  # for masked-lm's masks
-    total = count = 0
-    for values in zip(*columns.values(), strict=True):
-        batch = collator([dict(zip(columns, values, strict=True))])
-        labels = batch["labels"][:, 1:] if workload.task == "causal-lm" else batch["labels"]
-        if targets := int((labels != -100).sum()):
-            total, count = total + model.eval()(**batch).loss.item() * targets, count + targets
+    total = count = tokens = 0
+    for example in examples:
+        batch = collator([example])
+        labels = batch["labels"][:, 1:] if workload.task in CAUSAL_TASKS else batch["labels"]
+        if targets := int((labels != IGNORED).sum()):
+            total, count = total + model(**batch).loss.item() * targets, count + targets
+            tokens += len(example["input_ids"])
+        if tokens >= _ENOUGH_TOKENS:
+            break
     return total / count

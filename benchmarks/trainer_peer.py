@@ -1,4 +1,4 @@
-"""One workload under transformers' Trainer, or TRL's. `speed.py` starts it with torchrun."""
+"""One workload under transformers' Trainer, or TRL's. `timed_runs.py` starts it with torchrun."""
 
 import argparse
 import json
@@ -6,12 +6,15 @@ import os
 import re
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import datasets
 import torch
-import torch.distributed as dist
 import transformers
+from accelerate.utils import gather_object, wait_for_everyone
+from peer_inputs import IGNORED, encode, load_model, new_head, tokenizer_of, totals
+from peer_settings import Peer
 from workloads import WORKLOADS, Workload
 
 from abreast.cluster.devices import DTYPES, peak_memory_bytes
@@ -20,73 +23,119 @@ from abreast.cluster.devices import DTYPES, peak_memory_bytes
 class Stopwatch(transformers.TrainerCallback):
     """From the first step's start to the last step's end, as abreast's `train_seconds`."""
 
-    started = ended = 0.0
+    def __init__(self) -> None:
+        self.seconds = self.cpu_seconds = 0.0
+        self._started = None
 
-    def on_step_begin(self, *args, **kwargs):
-        self.started = self.started or time.perf_counter()
+    def start(self) -> None:
+        self._started = time.perf_counter(), time.process_time()
 
-    def on_step_end(self, *args, **kwargs):
+    def lap(self) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        if not self.ended:
+        self.seconds += time.perf_counter() - self._started[0]
+        self.cpu_seconds += time.process_time() - self._started[1]
+        self.start()
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        if not state.global_step:
+            self.start()
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.lap()
+        if state.global_step == 1:
             print("\nstep 1/", flush=True)
-        self.ended = time.perf_counter()
 
 
-def prepare(workload: Workload, rows: list[dict], precision: str, trained: Path | None = None):
-    """The model, the columns of its data, and their collator."""
-    torch.manual_seed(42)  # for the same new layers as abreast's
-    tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
-    texts, *targets = ([row[column] for row in rows] for column in workload.columns)
-    texts = [workload.prefix + text for text in texts]
-
-    def load(kind, **options):
-        dtype = DTYPES[precision if workload.lora_r else "fp32"]  # as abreast holds frozen weights
-        return getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
-            trained or workload.model, dtype=dtype, **options
-        )
-
-    if workload.task == "causal-lm":
-        prompts, answers = (tokenizer(part).input_ids for part in (texts, *targets))
-        pairs = [
-            (prompt, [*answer, tokenizer.eos_token_id])
-            for prompt, answer in zip(prompts, answers, strict=True)
-        ]
-        ids = [(prompt + answer)[: workload.max_length] for prompt, answer in pairs]
-        labels = [([-100] * len(prompt) + answer)[: workload.max_length] for prompt, answer in pairs]
-        model = load("CausalLM")
-        model.config.use_cache = False
-        if workload.lora_r and not trained:
-            import peft
-
-            adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=workload.lora_r, target_modules="all-linear")
-            model = peft.get_peft_model(model, adapter)
-        return model, {"input_ids": ids, "labels": labels}, transformers.DataCollatorForSeq2Seq(tokenizer)
-    ids = tokenizer(texts, truncation=True, max_length=workload.max_length).input_ids
-    if workload.task == "masked-lm":
-        return load("MaskedLM"), {"input_ids": ids}, transformers.DataCollatorForLanguageModeling(tokenizer)
-    if workload.task == "seq2seq":
-        limit = workload.max_target_length
-        labels = tokenizer(text_target=targets[0], truncation=True, max_length=limit).input_ids
-        model = load("Seq2SeqLM")
-        columns = {"input_ids": ids, "labels": labels}
-        return model, columns, transformers.DataCollatorForSeq2Seq(tokenizer, model)
-    new_head = {} if trained else {"id2label": dict(enumerate(sorted(set(targets[0]))))}
-    model = load("SequenceClassification", **new_head)
-    numbers = {name: number for number, name in model.config.id2label.items()}
-    columns = {"input_ids": ids, "labels": [numbers.get(name, -100) for name in targets[0]]}
-    return model, columns, transformers.DataCollatorWithPadding(tokenizer)
+def training_arguments(workload: Workload, peer: Peer, given: argparse.Namespace) -> dict:
+    ranks, on_cpu = int(os.environ.get("WORLD_SIZE", 1)), not torch.cuda.is_available()
+    arguments = {
+        "output_dir": str(given.output),
+        "per_device_train_batch_size": workload.batch_size // ranks // peer.accumulation,
+        "gradient_accumulation_steps": peer.accumulation,
+        "learning_rate": 1e-6 if workload.task == "dpo" else 5e-5,
+        "num_train_epochs": 1,
+        "save_strategy": "no",
+        "use_cpu": on_cpu,
+        "ddp_backend": None if ranks == 1 else "gloo" if on_cpu else "nccl",
+        "bf16": given.precision == "bf16",
+        "fp16": given.precision == "fp16",
+    }
+    if given.as_it_comes:
+        return arguments
+    return arguments | {
+        "train_sampling_strategy": peer.sampler,
+        "ddp_find_unused_parameters": peer.find_unused,
+        "gradient_checkpointing": False,
+    }
 
 
-def useful_flops(model, workload: Workload, columns: dict) -> float:
+def supervised_trainer(workload: Workload, peer: Peer, model, rows: list[dict], arguments: dict):
+    """The trainer, and its examples."""
+    tokenizer = tokenizer_of(workload)
+    examples, collator = encode(workload, rows, tokenizer, model)
+    data = datasets.Dataset.from_list(examples)
+    if peer.library == "Trainer" or workload.task != "causal-lm":
+        arguments = transformers.TrainingArguments(**arguments)
+        return transformers.Trainer(model, arguments, collator, data), examples
+    import trl
+
+    as_given = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
+    config = trl.SFTConfig(**arguments, **as_given, padding_free=peer.padding_free)
+    return trl.SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer), examples
+
+
+def preference_trainer(
+    workload: Workload, peer: Peer, model, reference, rows: Path, arguments: dict, stopwatch: Stopwatch
+):
+    """The trainer, and each pair's two sequences as TRL has encoded them."""
+    import trl
+
+    class TimedTrainer(trl.DPOTrainer):
+        def _precompute_ref_logps(self, *args, **kwargs):
+            wait_for_everyone()
+            stopwatch.start()
+            data = super()._precompute_ref_logps(*args, **kwargs)
+            stopwatch.lap()
+            return data
+
+    config = trl.DPOConfig(
+        **arguments,
+        max_length=workload.max_length,
+        precompute_ref_log_probs=peer.precomputed,
+        remove_unused_columns=False,  # or the samplers would not find the lengths
+    )
+    # Rank 0 writes the reference's results beside the data, where the other ranks must find them.
+    data = datasets.Dataset.from_json(str(rows), cache_dir=str(rows.with_name("datasets")))
+    trainer = TimedTrainer(
+        model, reference, config, train_dataset=data, processing_class=tokenizer_of(workload)
+    )
+    pairs = [(row["prompt_ids"], [row["chosen_ids"], row["rejected_ids"]]) for row in trainer.train_dataset]
+    lengths = [len(prompt) + max(map(len, answers)) for prompt, answers in pairs]
+    trainer.train_dataset = trainer.train_dataset.add_column("length", lengths)
+    return trainer, [
+        {"input_ids": prompt + answer, "labels": [IGNORED] * len(prompt) + answer}
+        for prompt, answers in pairs
+        for answer in answers
+    ]
+
+
+def require_same_arithmetic(trainer: transformers.Trainer, precision: str) -> None:
+    """A library may change what it was asked for, so this looks at what it did."""
+    trained = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+    assert {weight.dtype for weight in trained} == {torch.float32}
+    assert trainer.accelerator.mixed_precision == precision.replace("fp32", "no")
+    assert type(trainer.optimizer.optimizer) is torch.optim.AdamW
+    assert not trainer.model.is_gradient_checkpointing
+    assert torch.get_num_threads() == int(os.environ["OMP_NUM_THREADS"])
+    is_parallel = isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    assert is_parallel or "WORLD_SIZE" not in os.environ
+
+
+def useful_flops(model, workload: Workload, work: dict[str, int]) -> float:
     """Six for each weight of a linear layer and each token that needs it, or four if the weight is frozen."""
-    inputs = sum(map(len, columns["input_ids"]))
-    if workload.task == "classification":
-        targets = len(columns["labels"])
-    elif workload.task == "masked-lm":
-        targets = 0.15 * inputs
-    else:
-        targets = sum(label != -100 for labels in columns["labels"] for label in labels)
+    inputs = work["ids"]
+    targets = 0.15 * inputs if workload.task == "masked-lm" else work["targets"]
     at_targets = re.compile(r"lm_head|vocab_|classifier|^decoder(?!.*EncDecAttention\.[kv]$)")
     return sum(
         (4 + 2 * layer.weight.requires_grad)
@@ -101,7 +150,7 @@ def product_rate(device: torch.device, precision: str) -> float:
     """FLOPs a second in large matrix products, with every rank at it."""
     width = 8192 if device.type == "cuda" else 1024
     matrix = torch.randn(width, width, device=device).to(DTYPES[precision])
-    dist.barrier()
+    wait_for_everyone()
     seconds = []
     for _ in range(21):
         started = time.perf_counter()
@@ -110,54 +159,44 @@ def product_rate(device: torch.device, precision: str) -> float:
     return 2 * width**3 / statistics.median(seconds)
 
 
-def main() -> None:
+def main(load: Callable = load_model) -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("rows", type=Path)
     parser.add_argument("output", type=Path)
     parser.add_argument("precision")
-    parser.add_argument("settings", type=json.loads)
+    parser.add_argument("peer", type=Peer.named)
+    parser.add_argument("--as_it_comes", action="store_true", help="with the Trainer's defaults")
     given = parser.parse_args()
-    workload = WORKLOADS[given.workload]
+    workload, peer, stopwatch = WORKLOADS[given.workload], given.peer, Stopwatch()
     rows = [json.loads(line) for line in given.rows.open()]
-    model, columns, collator = prepare(workload, rows, given.precision)
-    trainer_class, arguments_class = transformers.Trainer, transformers.TrainingArguments
-    if given.settings.pop("trl", False):
-        import trl
-
-        trainer_class, arguments_class = trl.SFTTrainer, trl.SFTConfig
-        given.settings |= {"learning_rate": 5e-5, "dataset_kwargs": {"skip_prepare_dataset": True}}
-    ranks = int(os.environ["WORLD_SIZE"])
-    accumulation = given.settings.get("gradient_accumulation_steps", 1)
-    on_cpu = not torch.cuda.is_available()
-    arguments = arguments_class(
-        given.output,
-        per_device_train_batch_size=workload.batch_size // ranks // accumulation,
-        num_train_epochs=1,
-        save_strategy="no",
-        use_cpu=on_cpu,
-        ddp_backend="gloo" if on_cpu else "nccl",
-        bf16=given.precision == "bf16",
-        fp16=given.precision == "fp16",
-        **given.settings,
-    )
-    stopwatch = Stopwatch()
-    data = datasets.Dataset.from_dict(columns)
-    trainer = trainer_class(model, arguments, collator, data, callbacks=[stopwatch])
+    torch.manual_seed(42)  # for the same new layers as abreast's
+    dtype = DTYPES[given.precision if workload.lora_r else "fp32"]  # as abreast holds frozen weights
+    model = load(workload, dtype, **new_head(workload, rows))
+    arguments = training_arguments(workload, peer, given)
+    if workload.task == "dpo":
+        reference = None if peer.precomputed else load(workload, dtype)
+        trainer, examples = preference_trainer(
+            workload, peer, model, reference, given.rows, arguments, stopwatch
+        )
+    else:
+        trainer, examples = supervised_trainer(workload, peer, model, rows, arguments)
+    trainer.add_callback(stopwatch)
     result = trainer.train()
     trainer.save_model()  # as abreast does
-    assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel) or ranks == 1
-    measured = [None] * ranks
-    peak = peak_memory_bytes(arguments.device)
-    dist.all_gather_object(measured, (peak, product_rate(arguments.device, given.precision)))
-    peaks, rates = zip(*measured, strict=True)
-    if dist.get_rank() == 0:
+    require_same_arithmetic(trainer, given.precision)
+    device, work = trainer.args.device, totals(examples)
+    measured = peak_memory_bytes(device), product_rate(device, given.precision), stopwatch.cpu_seconds
+    peaks, rates, cpu_seconds = zip(*gather_object([measured]), strict=True)
+    if trainer.is_world_process_zero():
         summary = {
             "steps": result.global_step,
-            "train_tokens": sum(map(len, columns["input_ids"])),
-            "train_seconds": stopwatch.ended - stopwatch.started,
+            "totals": work,
+            "train_tokens": work["ids"],
+            "train_seconds": stopwatch.seconds,
+            "cpu_seconds": max(cpu_seconds) / torch.get_num_threads(),
             "peak_memory_bytes": max(peaks),
-            "useful_flops": useful_flops(model, workload, columns),
+            "useful_flops": useful_flops(model, workload, work),
             "product_rate": sum(rates),
         }
         (given.output / "summary.json").write_text(json.dumps(summary))

@@ -3,10 +3,15 @@
 import csv
 import json
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from conversations import intent_chats, preference_chats
+
 DATA = Path(__file__).parents[2] / "shared" / "data"
+CHAT_TEMPLATE = Path(__file__).with_name("chat_template.jinja")
+_CUT_MODELS = Path(__file__).parents[1] / "out" / "models"
 
 
 @dataclass(frozen=True)
@@ -15,45 +20,72 @@ class Workload:
     task: str
     file: str
     columns: tuple[str, ...]
+    """Chats have none, since their columns have the usual names."""
     batch_size: int
     prefix: str = ""
     max_length: int = 512
     max_target_length: int = 64
     lora_r: int | None = None
+    steps: int = 4
+    convert: Callable[[list[dict]], list[dict]] = list
+    blocks: int | None = None
+    """How many of the model's first blocks are kept."""
+    target: float | None = None
+    """For a workload whose rows share prefixes: the speed that it aims at, over the best peer's."""
+
+    @property
+    def is_chat(self) -> bool:
+        return not self.columns
 
     def rows(self, data: Path) -> list[dict]:
         with (data / self.file).open(newline="", encoding="utf-8") as file:
             if self.file.endswith(".txt"):
                 return [{"text": line.strip()} for line in file if line.strip()]
-            return list(csv.DictReader(file) if self.file.endswith(".csv") else map(json.loads, file))
+            rows = csv.DictReader(file) if self.file.endswith(".csv") else map(json.loads, file)
+            return self.convert(list(rows))
 
-    def write_sample(self, data: Path, steps: int, seed: int, destination: Path) -> list[dict]:
+    def write_sample(self, data: Path, steps: float, seed: int, destination: Path) -> list[dict]:
         """Exactly one epoch of `steps` steps. Returns one batch of other rows."""
-        sample = random.Random(seed).sample(self.rows(data), (steps + 1) * self.batch_size)
+        sample = random.Random(seed).sample(self.rows(data), round((steps + 1) * self.batch_size))
         destination.write_text("".join(json.dumps(row) + "\n" for row in sample[: -self.batch_size]))
         return sample[-self.batch_size :]
+
+    def source(self) -> str:
+        """The model's name, or the folder of its first blocks, which is written at the first call."""
+        if not self.blocks:
+            return self.model
+        folder = _CUT_MODELS / f"{Path(self.model).name}-{self.blocks}-blocks"
+        if not (folder / "tokenizer_config.json").exists():
+            from transformers import AutoModelForCausalLM, AutoTokenizer
+
+            model = AutoModelForCausalLM.from_pretrained(self.model)
+            del model.model.layers[self.blocks :]
+            model.config.num_hidden_layers = self.blocks
+            model.save_pretrained(folder)
+            AutoTokenizer.from_pretrained(self.model).save_pretrained(folder)
+        return str(folder)
 
     def options(self, rows: Path) -> dict:
         """For `abreast train`: the mathematics, and none of the mechanics."""
         options = {
-            "model": self.model,
+            "model": self.source(),
             "task": self.task,
             "train_file": rows,
             **dict(zip(["text_column", "target_column"], self.columns, strict=False)),
-            "source_prefix": self.prefix,
             "max_length": self.max_length,
-            "max_target_length": self.max_target_length,
             "batch_size": self.batch_size,
             "num_train_epochs": 1,
             "save_strategy": "no",
         }
+        if self.is_chat:
+            return options | {"chat_template": str(CHAT_TEMPLATE)}
+        options |= {"source_prefix": self.prefix, "max_target_length": self.max_target_length}
         return options | ({"lora_r": self.lora_r, "lora_target_modules": "all-linear"} if self.lora_r else {})
 
 
-_BERT = "distilbert/distilbert-base-uncased"
-_DOLLY = Workload(
-    "HuggingFaceTB/SmolLM2-135M-Instruct", "causal-lm", "dolly/train.jsonl", ("prompt", "completion"), 16
-)
+_BERT, _SMOL = "distilbert/distilbert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DOLLY = Workload(_SMOL, "causal-lm", "dolly/train.jsonl", ("prompt", "completion"), 16)
+_CHATS = replace(_DOLLY, columns=(), max_length=8192)
 WORKLOADS = {
     "seq2seq": Workload(
         "google-t5/t5-small", "seq2seq", "scitldr/train.csv", ("document", "summary"), 32, "summarize: "
@@ -62,4 +94,9 @@ WORKLOADS = {
     "classification": Workload(_BERT, "classification", "banking77/train.csv", ("text", "label"), 64),
     "lora": replace(_DOLLY, lora_r=16),
     "masked-lm": Workload(_BERT, "masked-lm", "wikitext-2/test.txt", ("text",), 16),
+    "intents": replace(
+        _CHATS, file="banking77/train.csv", convert=intent_chats, batch_size=32, steps=2, target=8
+    ),
+    "agents": replace(_CHATS, file="tau-airline/train.jsonl", blocks=6, steps=1, target=2.5),
+    "dpo": replace(_CHATS, task="dpo", convert=preference_chats, batch_size=8, steps=3, target=2.5),
 }
