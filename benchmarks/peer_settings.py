@@ -53,11 +53,13 @@ class Peer:
 
     def can_run(self, workload: Workload, devices: int) -> bool:
         is_sft = workload.task == "causal-lm" and self.library != "Trainer"
+        has_uneven_ranks = self.sampler == "batch_rebalance" and self.processes(devices) > 1
         return (
             workload.task in LIBRARIES[self.library]
             and workload.batch_size % (self.processes(devices) * self.accumulation) == 0
             and (is_sft or not self.padding_free)  # TRL's DPOTrainer ignores it
             and (workload.task == "dpo" or not self.precomputed)
+            and (workload.task != "dpo" or not has_uneven_ranks)  # it crashes as it gathers its figures
         )
 
 

@@ -55,7 +55,7 @@ def ratios_of(name: str, contenders: Contenders) -> dict[str, float]:
     ].target:  # the useful FLOPs count every copy of a prefix, so there is no share
         return ratios | {"target": target}
     useful = median(peer["useful_flops"] / peer["work"][1] for peer in best) * middle(ours, "speed")
-    return ratios | {"share": useful / middle(best, "product_rate")}
+    return ratios | {"share": useful / middle(best + contenders.get("default", []), "product_rate")}
 
 
 def mean(ratios: Ratios, figure: str) -> float:

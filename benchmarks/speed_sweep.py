@@ -21,7 +21,9 @@ def stored_best(sweep: Path, name: str, given: argparse.Namespace) -> Peer | Non
     if not (runs := stored.matching({"workload": name})):
         return None
     alike = stored.matching({part: runs[-1][part] for part in ("workload", "setup", "steps", "clock")})
-    peers = (Peer.named(run["contender"]) for run in sorted(alike, key=lambda run: -run["speed"]))
+    peers = [Peer.named(run["contender"]) for run in sorted(alike, key=lambda run: -run["speed"])]
+    if runs[-1]["clock"] == "cpu":  # it does not see a thread that waits, and so flatters them
+        peers = [peer for peer in peers if not peer.threads]
     return next((peer for peer in peers if is_possible(peer, name, given)), None)
 
 
@@ -36,23 +38,25 @@ def speed_of(peer: Peer, name: str, stored: StoredRuns, given: argparse.Namespac
     return speed
 
 
-def search(name: str, stored: StoredRuns, given: argparse.Namespace) -> Peer:
+def search(name: str, stored: StoredRuns, given: argparse.Namespace) -> None:
     """Tunes each library apart, since they differ in what suits them."""
 
     def fastest(*peers: Peer) -> Peer:
         possible = (peer for peer in peers if is_possible(peer, name, given))
         return max(possible, key=lambda peer: speed_of(peer, name, stored, given))
 
-    def tuned(best: Peer) -> Peer:
+    def tune(best: Peer) -> None:
         best = fastest(best, replace(best, padding_free=True), replace(best, precomputed=True))
         best = fastest(*(replace(best, accumulation=cut) for cut in (1, 2, 4, 8, 16) if cut >= least))
         best = fastest(*(replace(best, sampler=sampler) for sampler in SAMPLERS))
         as_threads = replace(best, threads=True, accumulation=best.accumulation * given.devices)
-        return fastest(best, replace(best, find_unused=True), *[as_threads] * (given.devices > 1))
+        fastest(best, replace(best, find_unused=True), *[as_threads] * (given.devices > 1))
 
     least = 1 if WORKLOADS[name].task == "classification" else 2  # a whole share may not fit in memory
-    starts = (Peer(library, "batch_rebalance", 4) for library in LIBRARIES)
-    return fastest(*(tuned(peer) for peer in starts if is_possible(peer, name, given)))
+    for library in LIBRARIES:
+        starts = (Peer(library, sampler, 4) for sampler in ("batch_rebalance", "group_by_length"))
+        if start := next((peer for peer in starts if is_possible(peer, name, given)), None):
+            tune(start)
 
 
 def main() -> None:
