@@ -13,6 +13,7 @@ from pathlib import Path
 
 import datasets
 import sentence_transformers as st
+from interface_cases import same_intent_pairs
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 from workloads import DATA
 
@@ -26,13 +27,6 @@ def questions(split: str) -> list[dict]:
     with (DATA / "banking77" / f"{split}.csv").open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     return random.Random(0).sample(rows, len(rows))
-
-
-def pairs_of(rows: list[dict]) -> list[dict]:
-    by_intent, draw = {}, random.Random(0)
-    for row in rows:
-        by_intent.setdefault(row["label"], []).append(row["text"])
-    return [{"anchor": row["text"], "positive": draw.choice(by_intent[row["label"]])} for row in rows]
 
 
 def retrieval(model: st.SentenceTransformer, corpus: list[dict], queries: list[dict]) -> float:
@@ -65,7 +59,7 @@ def main() -> int:
     parser.add_argument("--queries", type=int, default=3080)
     given = parser.parse_args()
     train, test = questions("train"), questions("test")[: given.queries]
-    pairs, corpus = pairs_of(train), train[:770]
+    pairs, corpus = same_intent_pairs(train), train[:770]
     common = {
         "model": MODEL,
         "precision": "fp32",
