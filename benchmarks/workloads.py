@@ -76,6 +76,7 @@ class Workload:
             "batch_size": self.batch_size,
             "num_train_epochs": 1,
             "save_strategy": "no",
+            "keep_rows_without_targets": True,  # as the peers do
         }
         if self.is_chat:
             return options | {"chat_template": str(CHAT_TEMPLATE)}
@@ -91,11 +92,13 @@ WORKLOADS = {
         "google-t5/t5-small", "seq2seq", "scitldr/train.csv", ("document", "summary"), 32, "summarize: "
     ),
     "causal-lm": _DOLLY,
-    "classification": Workload(_BERT, "classification", "banking77/train.csv", ("text", "label"), 64),
+    "classification": Workload(
+        _BERT, "classification", "banking77/train.csv", ("text", "label"), 64, steps=12
+    ),
     "lora": replace(_DOLLY, lora_r=16),
-    "masked-lm": Workload(_BERT, "masked-lm", "wikitext-2/test.txt", ("text",), 16),
+    "masked-lm": Workload(_BERT, "masked-lm", "wikitext-2/test.txt", ("text",), 16, steps=8),
     "intents": replace(
-        _CHATS, file="banking77/train.csv", convert=intent_chats, batch_size=32, steps=2, target=8
+        _CHATS, file="banking77/train.csv", convert=intent_chats, batch_size=32, steps=3, target=8
     ),
     "agents": replace(_CHATS, file="tau-airline/train.jsonl", blocks=6, steps=1, target=2.5),
     "dpo": replace(_CHATS, task="dpo", convert=preference_chats, batch_size=8, steps=3, target=2.5),

@@ -161,9 +161,10 @@ def test_a_tasks_loss_is_the_same_padded_unpadded_and_in_parts(tmp_path, model_t
 
     def loss(paths, *positions):
         own, part = job.task.using(paths), [examples[position] for position in positions]
-        paths.get(PerExampleDropout).begin(0, positions, part)
+        batch = own.collate(part)
+        paths.get(PerExampleDropout).begin(0, positions, part, batch)
         with paths.applied(model.train()), torch.no_grad():
-            return own.loss(model, own.collate(part))[0].item()
+            return own.loss(model, batch)[0].item()
 
     whole = loss(verified, 0, 1, 2)
     assert whole == pytest.approx(loss(verified, 2, 0) + loss(verified, 1), rel=1e-6)

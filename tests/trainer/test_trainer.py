@@ -39,6 +39,25 @@ class AtStep(transformers.TrainerCallback):
             self.action(control)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "side", "is_unpadded"),
+    [("gpt2", "right", True), ("gpt2", "left", False), ("bart", "right", False)],
+)
+def test_a_causal_models_evaluation_is_unpadded_only_where_that_gives_its_own_loss(
+    tmp_path, monkeypatch, model_type, side, is_unpadded
+):
+    def script():
+        monkeypatch.setattr(tiny.tokenizer(), "padding_side", side)
+        model = scripts.model_of(model_type, "causal-lm")
+        return scripts.forking() | {"model": model}
+
+    ours, theirs = (trainer_in(tmp_path, script, library) for library in (abreast, transformers))
+    rows = []
+    ours.model.get_input_embeddings().register_forward_hook(lambda _, args, __: rows.append(len(args[0])))
+    assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"], rel=1e-5)
+    assert (rows[-1] == 1) == is_unpadded
+
+
 def crash(control):
     raise RuntimeError("the power is out")
 

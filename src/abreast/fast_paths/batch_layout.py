@@ -286,7 +286,7 @@ def laid_out_size(
     pairs = float(np.square(spans, dtype=float).sum()) + size.tokens * size.decoder_tokens
     cost = size.extra_cost + attention_cost * pairs
     size = size._replace(extra_cost=cost, alone=PaddedBatches not in paths, unpadded=is_unpadded)
-    if sharing := paths.get(SharedPrefixes):
+    if is_unpadded and (sharing := paths.get(SharedPrefixes)):
         return with_prefixes(size, sequences_of(example), sharing.key_cost, attention_cost)
     return size
 

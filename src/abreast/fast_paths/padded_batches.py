@@ -63,6 +63,7 @@ class PaddedBatches(Candidate):
         return self
 
 
+@dataclass(frozen=True)
 class StandardLoss(Candidate):
     """Lets the objective sum the loss from the logits. The plain path takes the model's own mean loss."""
 
@@ -71,6 +72,9 @@ class StandardLoss(Candidate):
         "The model's own loss is used, on all logits. "
         "A term that is taken over a batch will depend a little on the number of devices."
     )
+
+    adds_shift: bool = False
+    """Whether the model's own loss would take the labels as already shifted, and so differs from ours."""
 
     def unsupported_reason(self, setup: Setup, earlier: FastPaths) -> str | None:
         return "compute_loss is given" if setup.text_task.compute_loss else None
@@ -89,9 +93,10 @@ class StandardLoss(Candidate):
             # The decoders of BART's family leave the shift of the labels to their caller.
             standard.append(cross_entropy(output.logits.flatten(0, 1).float(), inputs["labels"].flatten()))
         tolerance = max(1e-6, 2 * torch.finfo(output.loss.dtype).eps)
-        if not any(torch.allclose(output.loss.float(), loss, rtol=tolerance) for loss in standard):
+        matches = [torch.allclose(output.loss.float(), loss, rtol=tolerance) for loss in standard]
+        if not any(matches):
             raise Mismatch(f"a loss of {standard[0]:.6g}, where the model's own is {output.loss:.6g}")
-        return self
+        return replace(self, adds_shift=not matches[0])
 
 
 class SkipAttentionMask(Candidate):

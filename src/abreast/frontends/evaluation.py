@@ -19,6 +19,7 @@ from abreast.engine.builder import PlannedEngine
 from abreast.engine.engine import Engine
 from abreast.errors import JobError, UsageError
 from abreast.fast_paths.batch_layout import Batch
+from abreast.fast_paths.padded_batches import StandardLoss
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.frontends.batching import Batching, has_own_loss, whole_batch
 from abreast.frontends.loaders import GlobalLoader
@@ -30,6 +31,7 @@ from abreast.frontends.user_loss import Unit, UserLoss
 from abreast.parallel.layout import OutOfMemoryError
 from abreast.planner.live import plan_inference_for_model
 from abreast.tasks.causal_lm import CausalLMObjective
+from abreast.tasks.objective import Objective
 
 _BATCHES_PER_RANK_AND_ROUND = 8
 
@@ -82,15 +84,20 @@ def evaluate_on_this_rank(trainer: Any, dataloader: Any, request: Request) -> Ev
         else:
             engine = _evaluating_engine(trainer, objective, is_stock_loss)
             stack.callback(engine.close, gather=False)
-        stock = engine.objective
-        if is_stock_loss and isinstance(stock, CausalLMObjective) and Unpadded in stock.fast_paths:
-            objective.stock = stock
+        if is_stock_loss and _gives_models_loss(engine.objective):
+            objective.stock = engine.objective
         results = _results(trainer, engine, loader, Batching(objective), request)
         if request.is_on_every_rank or ranks.local_rank == 0:
             return _scored(trainer, results, request)
         for _ in results:
             pass
     return None
+
+
+def _gives_models_loss(objective: Objective) -> bool:
+    standard = objective.fast_paths.get(StandardLoss)
+    is_same = standard is not None and not standard.adds_shift
+    return is_same and isinstance(objective, CausalLMObjective) and Unpadded in objective.fast_paths
 
 
 @torch.no_grad()
