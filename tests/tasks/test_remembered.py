@@ -162,12 +162,15 @@ print(setup_key(setup_for(model, task, DeviceKind.local(False), "fp32", Layout("
 
 
 @pytest.mark.real_starts
-def test_another_process_finds_the_same_key(model_folder, capsys):
+def test_another_process_finds_the_same_key(model_folder):
     program = KEY_OF_FOLDER.format(str(model_folder("llama", "causal-lm")))
-    exec(program, {})
-    salted = os.environ | {"PYTHONHASHSEED": "7"}
-    there = subprocess.check_output([sys.executable, "-c", program], env=salted, text=True, timeout=120)
-    assert capsys.readouterr().out == there != "None\n"
+    one, other = (  # neither is this process, whose switches earlier tests may have set
+        subprocess.check_output(
+            [sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": salt}, text=True, timeout=120
+        )
+        for salt in "78"
+    )
+    assert one == other != "None\n"
 
 
 class OwnLayer(nn.Identity):

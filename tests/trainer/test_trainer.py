@@ -41,7 +41,7 @@ class AtStep(transformers.TrainerCallback):
 
 @pytest.mark.parametrize(
     ("model_type", "side", "is_unpadded"),
-    [("gpt2", "right", True), ("gpt2", "left", False), ("bart", "right", False)],
+    [("llama", "right", True), ("llama", "left", False), ("gpt2", "right", False), ("bart", "right", False)],
 )
 def test_a_causal_models_evaluation_is_unpadded_only_where_that_gives_its_own_loss(
     tmp_path, monkeypatch, model_type, side, is_unpadded
@@ -55,7 +55,7 @@ def test_a_causal_models_evaluation_is_unpadded_only_where_that_gives_its_own_lo
     rows = []
     ours.model.get_input_embeddings().register_forward_hook(lambda _, args, __: rows.append(len(args[0])))
     assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"], rel=1e-5)
-    assert (rows[-1] == 1) == is_unpadded
+    assert all(count == 1 for count in rows[-3:]) == is_unpadded
 
 
 def crash(control):

@@ -21,6 +21,8 @@ from abreast.fast_paths.varlen_attention import reference_attention
 
 _LENGTHS, _KEY_LENGTHS = [131, 70, 5, 1], [9, 140, 1, 33]
 """Some are longer than a kernel's tiles."""
+_SHORT_LENGTHS = [47, 9, 5, 1]
+"""A CPU may take another kernel for so short a row."""
 _WINDOW = 40
 
 
@@ -79,7 +81,13 @@ class AttentionCall(NamedTuple):
 
 def verify_kernel(trial: Trial, attend: Callable[..., torch.Tensor], call: AttentionCall) -> None:
     """Raise unless `attend` gives the result and gradients of plain matrix products."""
-    bounds = SequenceBounds.of(_LENGTHS, trial.device)
+    for lengths in [_LENGTHS] if trial.device.type == "cuda" else [_LENGTHS, _SHORT_LENGTHS]:
+        _verify_kernel(trial, attend, call, SequenceBounds.of(lengths, trial.device))
+
+
+def _verify_kernel(
+    trial: Trial, attend: Callable[..., torch.Tensor], call: AttentionCall, bounds: SequenceBounds
+) -> None:
     key_bounds = bounds if call.is_self_attention else SequenceBounds.of(_KEY_LENGTHS, trial.device)
     tokens = [sum(each.host_lengths()) for each in (bounds, key_bounds, key_bounds)]
     shapes = [(1, count, *shape) for count, shape in zip(tokens, call.head_shapes, strict=True)]

@@ -63,7 +63,11 @@ class _EvaluatedBatches(UserLoss):
     def collate(self, examples: list[Unit]) -> tuple[Any, int | None]:
         batch, _ = super().collate(examples)
         if self.stock and (unpadded := unpadded_examples(batch)):
-            return self.stock.collate(unpadded), len(unpadded)
+            laid_out = self.stock.collate(unpadded)
+            # For some models, such as GPT-2, transformers' mean counts the labels of first tokens too.
+            count = self._trainer._get_num_items_in_batch([batch], torch.device("cpu"))
+            if count is None or count == laid_out.size:
+                return laid_out, len(unpadded)
         return batch, None
 
 

@@ -24,6 +24,7 @@ from abreast.fast_paths.padded_batches import PaddedBatches
 from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.fast_paths.sequence_bounds import GridPacking, SequenceBounds, grid_width
 from abreast.fast_paths.setup_key import setup_key
+from abreast.fast_paths.shared_prefixes import SharedPrefixes
 from abreast.fast_paths.unpadded import Unpadded
 from abreast.parallel.blocks import checkpoint_activations, separable_blocks
 from abreast.parallel.context import RowShare
@@ -302,7 +303,8 @@ def trace(setup: Setup, paths: FastPaths, example: Example) -> Timeline:
 def _trace(setup: Setup, paths: FastPaths, example: Example) -> Timeline:
     assert setup.task is not None
     model, kind, sharded = setup.model, setup.kind, setup.layout.strategy == "fsdp"
-    chunked_loss = _WatchedChunkedLoss()
+    # The batch has copies of one example. What a run shares, its budget counts by `key_cost`.
+    paths, chunked_loss = paths.without(SharedPrefixes.name, "it is not traced"), _WatchedChunkedLoss()
     paths = paths.using(chunked_loss) if ChunkedLoss in paths else paths
     task, fake_mode = setup.task.using(paths), HybridFakeMode()
     marked = MarkedBatch.of(setup, paths, example)

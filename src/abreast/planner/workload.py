@@ -268,8 +268,7 @@ class Workload:
         is_shared = layout.context_parallel > 1
         example = self.shortened(max(width, 2)).longest if is_shared else self.longest
         # A model that fails on an unpadded row here will fail that trial too, and train padded.
-        # The trace runs copies of one example. What they would share, the budget counts by `key_cost`.
-        for ruled_out in ((SharedPrefixes,), (Unpadded,)):
+        for ruled_out in ((), (Unpadded,)):
             paths = FastPaths()
             try:
                 setup = setup_for(self.build_model(precision), copy.copy(self.task), kind, precision, layout)
