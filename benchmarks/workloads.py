@@ -98,8 +98,8 @@ WORKLOADS = {
     "lora": replace(_DOLLY, lora_r=16),
     "masked-lm": Workload(_BERT, "masked-lm", "wikitext-2/test.txt", ("text",), 16, steps=8),
     "intents": replace(
-        _CHATS, file="banking77/train.csv", convert=intent_chats, batch_size=32, steps=3, target=8
+        _CHATS, file="banking77/train.csv", convert=intent_chats, batch_size=32, steps=5, target=8
     ),
     "agents": replace(_CHATS, file="tau-airline/train.jsonl", blocks=6, steps=1, target=2.5),
-    "dpo": replace(_CHATS, task="dpo", convert=preference_chats, batch_size=8, steps=3, target=2.5),
+    "dpo": replace(_CHATS, task="dpo", convert=preference_chats, batch_size=8, steps=6, target=2.5),
 }
