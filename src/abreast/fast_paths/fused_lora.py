@@ -1,7 +1,7 @@
 """Adds a LoRA update inside its second product.
 
-peft casts the input to fp32, for autocast to cast it back and keep that copy, and then scales and adds the
-update in two more passes over the output.
+peft scales and adds the update in two more passes over the output. In a model that the user has adapted, it
+also casts the input to fp32, for autocast to cast it back and keep that copy.
 """
 
 import functools
