@@ -53,7 +53,7 @@ def test_the_peak_is_that_of_a_real_pass(tmp_path, model_type, task):
     model = build_model(job.model_spec, "fp32", torch.device("cpu"))
     alone = SimpleNamespace(rank=0, device=torch.device("cpu"), all_gather_object=lambda value: [value])
     paths = verified_fast_paths(setup_for(model, job.task, CPU, "fp32", Layout("ddp", 640)), alone)
-    task = job.task.using(paths)
+    task = job.task.using(paths.without("shared_prefixes", "the copies below stand for different examples"))
     for weight in model.parameters():
         weight.grad = torch.zeros_like(weight)
     for rows in (4, 32):
