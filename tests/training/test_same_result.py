@@ -15,7 +15,8 @@ from support.running import has_gpus, job_for, train_all
 from support.sabotage import with_layout
 
 from abreast.fast_paths.batch_layout import pad
-from abreast.fast_paths.per_example_dropout import PerExampleDropout, prefix_keys
+from abreast.fast_paths.dropout_masks import prefix_keys
+from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.parallel.prefixes import token_bytes
 from abreast.parallel.randomness import epoch_order, per_example_seed
 from abreast.planner import workload

@@ -15,8 +15,9 @@ from abreast.cluster.mirrored import Mirrored
 from abreast.errors import UsageError
 from abreast.fast_paths.base import FastPaths
 from abreast.fast_paths.context_parallel import ContextParallel
+from abreast.fast_paths.dropout_masks import prefix_keys
 from abreast.fast_paths.padded_batches import PackedRows, PaddedBatches, Side, SkipAttentionMask
-from abreast.fast_paths.per_example_dropout import PerExampleDropout, prefix_keys
+from abreast.fast_paths.per_example_dropout import PerExampleDropout
 from abreast.fast_paths.prefix_tree import tree_of
 from abreast.fast_paths.sequence_bounds import SequenceBounds, restarting
 from abreast.fast_paths.shared_prefixes import SharedPrefixes
