@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from collections.abc import Iterator
 
 import torch
 
@@ -61,11 +60,20 @@ NOT_FOR_THIS_TASK = "it does not apply to this task"
 
 def expected_fast_paths(setup: Setup, ruled_out: tuple[type[FastPath], ...] = ()) -> FastPaths:
     """Return the paths that a run uses if every trial passes. The planner traces with these."""
-    paths = FastPaths()
+    return _if_all_pass(setup, ruled_out)[0]
+
+
+def _if_all_pass(
+    setup: Setup, ruled_out: tuple[type[FastPath], ...] = ()
+) -> tuple[FastPaths, list[tuple[Candidate, FastPaths]]]:
+    """Return the paths in use, and each path that is tried with those before it."""
+    paths, trials = FastPaths(), []
     for path in (each.configured(setup) for each in ALL_PATHS):
         reason = "it was ruled out" if isinstance(path, ruled_out) else _reason_against(path, setup, paths)
+        if not reason:
+            trials.append((path, paths))
         paths = paths.without(path.name, reason) if reason else path.added_to(paths)
-    return paths
+    return paths, trials
 
 
 def verified_fast_paths(setup: Setup, ranks: Ranks) -> FastPaths:
@@ -73,7 +81,7 @@ def verified_fast_paths(setup: Setup, ranks: Ranks) -> FastPaths:
     paths, known = FastPaths(), KnownPasses(setup, ranks)
     attempt = functools.partial(_try, Trial(setup, ranks.device))
     if setup.task and setup.layout.strategy != "fsdp":
-        known.share_out(_expected_trials(setup), attempt)
+        known.share_out(_if_all_pass(setup)[1], attempt)
     for path in (each.configured(setup) for each in ALL_PATHS):
         if reason := _reason_against(path, setup, paths):
             was_asked_for = _wish(path, setup) is True
@@ -93,17 +101,6 @@ def verified_fast_paths(setup: Setup, ranks: Ranks) -> FastPaths:
     del attempt
     release_memory(ranks.device)
     return _with_shared_rows(setup, ranks, paths) if setup.layout.context_parallel > 1 else paths
-
-
-def _expected_trials(setup: Setup) -> Iterator[tuple[Candidate, FastPaths]]:
-    """Yield each path that is tried if all pass, with those before it."""
-    paths = FastPaths()
-    for path in (each.configured(setup) for each in ALL_PATHS):
-        if reason := _reason_against(path, setup, paths):
-            paths = paths.without(path.name, reason)
-        else:
-            yield path, paths
-            paths = path.added_to(paths)
 
 
 def _with_shared_rows(setup: Setup, ranks: Ranks, earlier: FastPaths) -> FastPaths:

@@ -32,8 +32,8 @@ class _Keys(NamedTuple):
     """[queries, keys]: what to add to the scores, unless all are seen."""
 
 
-def suits(query: Tensor) -> bool:
-    """Compiled code serves rows of any length."""
+def is_faster_for(query: Tensor) -> bool:
+    """Whether tiles beat torch's kernel here. Compiled code serves rows of any length, so it takes them."""
     is_long = torch.compiler.is_compiling() or query.shape[1] > 2 * _TILE
     return _IS_FASTER and query.dtype == torch.bfloat16 and is_long
 

@@ -24,7 +24,7 @@ def _part(tensor: Tensor, start: int, stop: int) -> Tensor:
 
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, nodes: Tensor, scale: float) -> Any:
-    if tiled.suits(query):
+    if tiled.is_faster_for(query):
         states, sums = tiled.forward(query, key, value, nodes, scale)
         if tiled.has_small_scores(sums):
             return states, sums
@@ -43,7 +43,7 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, nodes: Tensor, scale: fl
 def _backward(gradient: Tensor, states: Tensor, sums: Tensor, *arguments: Any) -> list[Tensor]:
     """Given the merged results, the kernel's backward pass gives exactly one node's part of the gradients."""
     query, key, value, nodes, scale = arguments
-    if tiled.suits(query) and tiled.has_small_scores(sums):
+    if tiled.is_faster_for(query) and tiled.has_small_scores(sums):
         return tiled.backward(gradient, states, sums, query, key, value, nodes, scale=scale)
     for_query = query.new_zeros(query.shape, dtype=torch.float32)
     for_key, for_value = key.new_empty(key.shape), value.new_empty(value.shape)

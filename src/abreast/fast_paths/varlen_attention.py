@@ -40,7 +40,7 @@ def varlen_attention(
     if not inputs[0].is_cuda and bias is None and is_self_attention and _is_plain(inputs, bounds, options):
         if bounds.tree is not None:
             return attend_by_node(inputs, bounds.tree.nodes, options.scale)
-        if cpu_tiled_attention.suits(inputs[0]):  # each sequence is a tree of one node
+        if cpu_tiled_attention.is_faster_for(inputs[0]):  # each sequence is a tree of one node
             ends = bounds.cu_seqlens.long()
             return attend_by_node(inputs, torch.stack([ends[:-1], ends[1:], ends[1:]], 1), options.scale)
     if bounds.tree is not None:
